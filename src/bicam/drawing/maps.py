@@ -1,0 +1,115 @@
+"""Maps over their photos: red helps and blue hurts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from bicam import palette
+from bicam.drawing.figures import FAINT, INK, PLAIN, Picture, printable
+from bicam.images import Geometry
+
+_WIDTH, _GAP, _ABOVE, _BELOW = 2.9, 0.16, 0.56, 0.46  # inches
+_PER_LINE = 5
+
+
+class Panel(NamedTuple):
+    values: np.ndarray
+    geometry: Geometry
+    title: str
+    subtitle: str
+    signed: bool = True
+
+
+class Row(NamedTuple):
+    photo: np.ndarray
+    title: str
+    panels: Sequence[Panel]
+
+
+def tint(grey: np.ndarray, strength: np.ndarray, signed: bool) -> np.ndarray:
+    """Colour a grey picture by values in [-1, 1]."""
+    warm = palette.HELPS if signed else palette.UNSIGNED
+    colour = np.where(strength[..., None] >= 0, warm, palette.HURTS) / 255
+    alpha = palette.OPACITY * np.minimum(np.abs(strength), 1)[..., None]
+    return grey[..., None] * (1 - alpha) + colour * alpha
+
+
+def draw_maps(rows: Sequence[Row], note: str = "") -> Figure:
+    """Each row's photo, followed by its panels."""
+    longest = max(len(row.panels) for row in rows)
+    columns = -(-longest // -(-longest // _PER_LINE))
+    lines = [(row, start) for row in rows for start in range(0, len(row.panels), columns)]
+    shapes = [row.photo.shape[0] / row.photo.shape[1] for row, _ in lines]
+    heights = [_WIDTH * min(max(shape, 0.2), 1.4) for shape in shapes]
+    width = (columns + 1) * (_WIDTH + _GAP) + _GAP
+    height = sum(heights) + len(lines) * (_ABOVE + _BELOW) + 0.25 * bool(note)
+    figure = Picture(figsize=(width, height), dpi=120, layout="none")
+
+    def axes(column: int, top: float, tall: float) -> Axes:
+        left = _GAP + column * (_WIDTH + _GAP)
+        return figure.add_axes((left / width, 1 - (top + tall) / height, _WIDTH / width, tall / height))
+
+    top = _ABOVE
+    for (row, start), tall in zip(lines, heights, strict=True):
+        if start == 0:
+            _show(axes(0, top, tall), row.photo, "", row.title)
+        for column, panel in enumerate(row.panels[start : start + columns], 1):
+            limit = palette.colour_limit(panel.values)
+            _overlay(axes(column, top, tall), row.photo, panel, limit)
+            _colour_bar(axes(column, top + tall + 0.07, 0.09), limit, panel.signed)
+        top += tall + _ABOVE + _BELOW
+    figure.text(_GAP / width, 0.1 / height, note, color=FAINT, size=9, **PLAIN)
+    return figure
+
+
+def _show(axes: Axes, picture: np.ndarray, title: str, subtitle: str) -> None:
+    axes.imshow(picture, extent=(0, picture.shape[1], picture.shape[0], 0))
+    axes.set_axis_off()
+    subtitle = subtitle if len(subtitle) <= 46 else f"…{subtitle[-40:]}"
+    axes.set_title(printable(title), color=INK, size=11, weight="bold", pad=19, **PLAIN)
+    axes.annotate(
+        printable(subtitle),
+        (0.5, 1),
+        (0, 5),
+        "axes fraction",
+        "offset points",
+        color=FAINT,
+        size=8.5,
+        ha="center",
+        **PLAIN,
+    )
+
+
+def _overlay(axes: Axes, photo: np.ndarray, panel: Panel, limit: float) -> None:
+    height, width = photo.shape[:2]
+    black, white = palette.GREY
+    grey = black + (white - black) * (photo @ np.array([0.299, 0.587, 0.114]) / 255)
+    strength = panel.geometry.project(panel.values, (height, width)) / limit
+    _show(axes, tint(grey, strength, panel.signed), panel.title, panel.subtitle)
+
+    scale = np.divide((height, width), panel.geometry.size)
+    top, left, tall, wide = np.multiply(panel.geometry.seen, np.tile(scale, 2))
+    unseen = [
+        (0, 0, width, top),
+        (0, top + tall, width, height - top - tall),
+        (0, top, left, tall),
+        (left + wide, top, width - left - wide, tall),
+    ]
+    for x, y, across, down in unseen:
+        if min(across, down) > 0.5:
+            style = {"fc": (1, 1, 1, 0.55), "ec": (0.4, 0.4, 0.4, 0.5), "hatch": "////", "lw": 0}
+            axes.add_patch(Rectangle((x, y), across, down, **style))  # type: ignore[arg-type]
+
+
+def _colour_bar(axes: Axes, limit: float, signed: bool) -> None:
+    strength = np.linspace(-signed, 1, 129)[None]
+    bar = tint(np.full_like(strength, palette.GREY[1]), strength, signed)
+    axes.imshow(bar, aspect="auto", extent=(-limit * signed, limit, 0, 1))
+    axes.set_axis_off()
+    marks = [f"\u2212{limit:.2g} hurts", "0", f"helps +{limit:.2g}"] if signed else ["0", "", f"{limit:.2g}"]
+    for x, side, mark in zip((0, 0.5, 1), ("left", "center", "right"), marks, strict=True):
+        axes.text(x, -0.5, mark, transform=axes.transAxes, ha=side, va="top", color=FAINT, size=8)

@@ -1,0 +1,44 @@
+"""The error that a user can act on."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from numbers import Integral
+from typing import Any
+
+
+class BicamError(ValueError):
+    """Bad input or an unsupported model. The message names the cause."""
+
+
+def first_line(error: BaseException) -> str:
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0]
+
+
+@contextmanager
+def failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Report another library's error (of any kind, by default) as `what: cause`."""
+    try:
+        yield
+    except BicamError:
+        raise
+    except kinds or Exception as error:
+        raise BicamError(f"{what}: {first_line(error)}") from error
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise BicamError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in list(choices):
+        raise BicamError(f"{name} must be one of {', '.join(map(str, choices))}; not {value!r}")
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise BicamError(f"this needs {module}: pip install 'bicam-vit[{extra}]'") from error

@@ -1,0 +1,7 @@
+"""`explain` and its result."""
+
+from bicam.explanation.explaining import explain, explain_batch
+from bicam.explanation.question import Question
+from bicam.explanation.result import Explanation
+
+__all__ = ["Explanation", "Question", "explain", "explain_batch"]

@@ -1,0 +1,76 @@
+"""Which classes to explain, from `target`, `classes`, `top` and `versus`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from bicam.errors import BicamError, check_count
+from bicam.labels import Labels
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays and other iterables as lists; one class as itself."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_plain(entry) for entry in value]
+    return value
+
+
+@final
+@dataclass(frozen=True)
+class Question:
+    """`target` and `versus` have one entry per image."""
+
+    target: list[Any] | None = None
+    classes: list[Any] | str | None = None
+    top: int = 1
+    versus: list[Any] | None = None
+
+    @classmethod
+    def of(cls, images: int, target: Any, classes: Any, top: Any, versus: Any) -> "Question":
+        if sum(value is not None for value in (target, classes, top)) > 1:
+            raise BicamError("give only one of target, classes and top")
+        if top is not None:
+            check_count("top", top)
+
+        def per_image(name: str, value: Any) -> list[Any] | None:
+            if (value := _plain(value)) is None:
+                return None
+            if not isinstance(value, list):
+                return [value] * images
+            if len(value) != images:
+                raise BicamError(
+                    f"{name} has {len(value)} entries for {images} images: give one class, or one "
+                    "per image (classes= explains several classes of every image)"
+                )
+            return value
+
+        if (classes := _plain(classes)) == []:
+            raise BicamError("classes is empty")
+        if classes is not None and classes != "all" and not isinstance(classes, list):
+            classes = [classes]
+        return cls(per_image("target", target), classes, top or 1, per_image("versus", versus))
+
+    def __getitem__(self, images: slice) -> "Question":
+        target, versus = (value and value[images] for value in (self.target, self.versus))
+        return replace(self, target=target, versus=versus)
+
+    def choose(self, logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor | None]:
+        def column(entries: list[Any]) -> Tensor:
+            return torch.tensor([[labels.find(e)] for e in entries], device=logits.device)
+
+        if self.target is not None:
+            chosen = column(self.target)
+        elif self.classes == "all":
+            chosen = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
+        elif isinstance(self.classes, list):
+            chosen = column(self.classes).T.expand(len(logits), -1)
+        elif self.top == 1:
+            chosen = logits.argmax(1, keepdim=True)
+        else:
+            chosen = logits.topk(min(self.top, logits.shape[1])).indices
+        return chosen, None if self.versus is None else column(self.versus)

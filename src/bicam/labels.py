@@ -1,0 +1,132 @@
+"""Class names, and finding a class from what a user typed."""
+
+import difflib
+import json
+import operator
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property, lru_cache
+from typing import Any, final
+
+from bicam.errors import BicamError, failing_as
+from bicam.files import PathLike, is_path, read_text
+
+WORDNET_ID = re.compile(r"n\d{8}")
+
+
+def read_labels(source: PathLike | Iterable[str] | Mapping[Any, str]) -> tuple[str, ...]:
+    """Names in class order, from a list, an index-to-name mapping, or a text or JSON file."""
+    if is_path(source):
+        text = read_text(source)
+        if str(source).lower().endswith(".json"):
+            with failing_as(f"cannot read the labels in {source}", ValueError, TypeError):
+                return read_labels(json.loads(text))
+        names = [line.strip() for line in text.rstrip().split("\n")]
+        if "" in names:
+            raise BicamError(f"line {names.index('') + 1} of {source} is blank: give one label a line")
+        return tuple(names)
+    if isinstance(source, Mapping):
+        by_index = {str(key): name for key, name in source.items()}
+        if set(by_index) != set(map(str, range(len(by_index)))):
+            raise BicamError("a mapping of labels must have the keys 0, 1, 2, ... with no gap")
+        return tuple(str(by_index[str(index)]) for index in range(len(by_index)))
+    return tuple(map(str, source))  # type: ignore[union-attr]
+
+
+def short(name: str, width: int = 26) -> str:
+    """A label cut down for a title: whole synonyms as far as they fit."""
+    while len(name) > width and ", " in name:
+        name = name.rpartition(", ")[0]
+    return name if len(name) <= width + 8 else name[: width + 7] + "…"
+
+
+def _fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+def _spellings(name: str) -> set[str]:
+    words = WORDNET_ID.sub(lambda found: found[0] + ",", name, count=1)
+    return {_fold(part) for part in (name, *words.split(","))} - {""}
+
+
+@cache
+def imagenet(subset: str = "imagenet-1k") -> dict[str, str]:
+    """WordNet id to synonyms, in class order."""
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo(subset)
+    return {key: info.label_name_to_description(key) for key in info.label_names()}
+
+
+@final
+class Labels:
+    """A model's class names, searchable by any synonym in any letter case."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[int]]:
+        table = defaultdict(list)
+        for index, name in enumerate(self.names):
+            for spelling in _spellings(name):
+                table[spelling].append(index)
+        return dict(table)
+
+    @cached_property
+    def _imagenet(self) -> "Labels":
+        """ImageNet's ids and synonyms, if these are ImageNet's classes in its order."""
+        if len(self.names) == 1000:
+            full = [f"{key} {words}" for key, words in imagenet().items()]
+            agree = sum(bool(_spellings(a) & _spellings(b)) for a, b in zip(self.names, full, strict=True))
+            if agree >= 950:
+                return Labels(full)
+        return Labels(())
+
+    def matches(self, name: str) -> list[int]:
+        key = _fold(name)
+        found = self._by_spelling.get(key) or self._imagenet._by_spelling.get(key, [])
+        if not found and WORDNET_ID.fullmatch(key) and not self._imagenet.names:
+            words = imagenet().get(key) or imagenet("imagenet-22k").get(key, "")
+            found = self._by_spelling.get(_fold(words), [])
+        return found
+
+    def find(self, wanted: Any) -> int:
+        """The index of a class given as an index or a name."""
+        if isinstance(wanted, str):
+            found = self.matches(wanted)
+            if len(found) == 1:
+                return found[0]
+            if found:
+                raise BicamError(f"class {wanted!r} is ambiguous; give an index: {self._list(found)}")
+            if not wanted.strip().isdecimal():
+                raise BicamError(f"unknown class {wanted!r}; candidates: {self._closest(wanted)}")
+            wanted = int(wanted)
+        if isinstance(wanted, bool) or not hasattr(wanted, "__index__"):
+            raise BicamError(f"a class is an index or a name, not {wanted!r}")
+        if not 0 <= (index := operator.index(wanted)) < len(self.names):
+            raise BicamError(f"class {index} is out of range: use 0 to {len(self.names) - 1}")
+        return index
+
+    def _closest(self, name: str) -> str:
+        key, table = _fold(name), self._by_spelling
+        near = [spelling for spelling in table if key in spelling.split()]
+        near += difflib.get_close_matches(key, table, n=5, cutoff=0.5)
+        found = dict.fromkeys(index for spelling in near for index in table[spelling])
+        return self._list(list(found) or range(len(self.names)))
+
+    def _list(self, indices: Sequence[int]) -> str:
+        shown = "; ".join(f"{index} {short(self.names[index], 40)}" for index in indices[:8])
+        return shown + ("; ..." if len(indices) > 8 else "")
+
+
+@lru_cache(maxsize=8)
+def labels_for(names: tuple[str, ...] | None, count: int) -> Labels:
+    """The labels of a head with `count` classes."""
+    if names is None:
+        return Labels([f"class {index}" for index in range(count)])
+    if len(names) != count:
+        raise BicamError(f"there are {len(names)} labels, but the model has {count} classes")
+    return Labels(names)

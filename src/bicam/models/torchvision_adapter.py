@@ -1,0 +1,87 @@
+"""torchvision's models. Only those loaded by name know their preprocessing and labels."""
+
+import json
+from pathlib import Path
+from typing import Any, final
+
+from torch import Tensor, nn
+
+from bicam.errors import BicamError
+from bicam.files import read_text
+from bicam.images import Preprocess
+from bicam.models.adapter import Adapter, State, Windows, head_size, load_state
+
+
+@final
+class Torchvision(Adapter):
+    name = "torchvision"
+    blocks = frozenset(
+        {
+            "torchvision.models.vision_transformer.EncoderBlock",
+            "torchvision.models.swin_transformer.SwinTransformerBlock",
+        }
+    )
+
+    def owns(self, module: nn.Module) -> bool:
+        return type(module).__module__ in {name.rpartition(".")[0] for name in self.blocks}
+
+    def create(self, name: str | Path, state: State | None, headless: bool) -> nn.Module:
+        from safetensors.torch import load_file
+        from torchvision.models import get_model, get_model_weights
+
+        if isinstance(name, Path):
+            state = state or load_file(name / "model.safetensors")
+            name = str(json.loads(read_text(name / "config.json"))["torchvision"])
+        weights = get_model_weights(name)["DEFAULT"]
+        if state is None:
+            module = get_model(name, weights=weights)
+        else:
+            options = {"num_classes": head_size(state, "heads.head", "head") or 1000}
+            if name.startswith("vit"):
+                options["image_size"] = weights.transforms().crop_size[0]
+            module = get_model(name, **options)
+            load_state(module, state)
+        module.bicam_name = name
+        return module
+
+    def save(self, module: Any, folder: Path) -> None:
+        from safetensors.torch import save_model
+
+        if not hasattr(module, "bicam_name"):
+            raise BicamError("only a torchvision model loaded as torchvision/NAME can be saved")
+        (folder / "config.json").write_text(json.dumps({"torchvision": module.bicam_name}))
+        save_model(module, str(folder / "model.safetensors"))
+
+    def _weights(self, module: Any) -> Any:
+        from torchvision.models import get_model_weights
+
+        return hasattr(module, "bicam_name") and get_model_weights(module.bicam_name)["DEFAULT"]
+
+    def preprocess(self, module: Any, download: bool) -> Preprocess | None:
+        weights = self._weights(module)
+        return Preprocess.convert(weights.transforms()) if weights else None
+
+    def labels(self, module: Any) -> tuple[str, ...] | None:
+        weights = self._weights(module)
+        return tuple(weights.meta["categories"]) if weights else None
+
+    def heads(self, module: Any) -> list[nn.Linear]:
+        head = module.heads if hasattr(module, "heads") else module.head
+        return [layer for layer in head.modules() if isinstance(layer, nn.Linear)][-1:]
+
+    def reset_head(self, module: Any, classes: int) -> None:
+        parent = getattr(module, "heads", module)
+        parent.head = nn.Linear(parent.head.in_features, classes)
+
+    def tokens(self, module: Any, inputs: Tensor) -> Tensor:
+        found: list[Tensor] = []
+        with module.encoder.register_forward_hook(lambda _, args, output: found.append(output)):
+            module(inputs)
+        return found[0]
+
+    def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
+        if not hasattr(block, "attn"):
+            return None
+        grid, size = (args[0].shape[1], args[0].shape[2]), tuple(block.attn.window_size)
+        down, across = (block.attn.shift_size[i] * (grid[i] > size[i]) for i in (0, 1))
+        return Windows(grid, size, (down, across), pads_first=True)

@@ -1,0 +1,60 @@
+"""The folder that training writes: the library's own files, and what bicam adds to them."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save
+from torch import nn
+
+from bicam.errors import failing_as
+from bicam.files import read_text, stamp, unstamp, write_bytes
+from bicam.images import Preprocess
+from bicam.models.adapter import State, load_state
+from bicam.models.model import Model
+from bicam.models.networks import TsCam, VitShapley
+from bicam.models.registry import library_model
+
+VERSION = 1
+DESCRIPTION, ADDED = "bicam.json", "added.safetensors"
+NETWORKS: dict[str, Any] = {network.kind: network for network in (TsCam, VitShapley)}
+
+
+def is_trained(folder: Path) -> bool:
+    return (folder / DESCRIPTION).exists()
+
+
+def _split(module: nn.Module) -> tuple[State, State]:
+    state = module.state_dict()
+    backbone = {key: value for key, value in state.items() if key.startswith("backbone.")}
+    return backbone, {key: value.cpu().contiguous() for key, value in state.items() if key not in backbone}
+
+
+def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
+    """Write a model. The description goes last, and marks the folder as complete."""
+    module, network = model.module, None
+    if isinstance(module, TsCam | VitShapley):
+        write_bytes(folder / ADDED, save(_split(module)[1]))
+        module, network = module.backbone, {"kind": module.kind, **module.options}
+    library = library_model(module)
+    assert library is not None
+    with failing_as(f"cannot write {folder}"):
+        library[0].save(library[1], folder)
+    fields = {
+        "labels": model.labels,
+        "task": model.task,
+        "preprocess": asdict(model.require_preprocess()),
+        "network": network,
+        "report": report,
+    }
+    write_bytes(folder / DESCRIPTION, stamp("model", VERSION, fields).encode())
+
+
+def restore(folder: Path, module: nn.Module) -> Model:
+    """Complete the library's `module`, read from this folder, with what `store` added."""
+    fields = unstamp(read_text(folder / DESCRIPTION), "model", VERSION, folder / DESCRIPTION)
+    if network := fields["network"]:
+        module = NETWORKS[network.pop("kind")](module, **network).eval()
+        load_state(module, _split(module)[0] | load_file(folder / ADDED))
+    preprocess = Preprocess(**fields["preprocess"])
+    return Model(module, str(folder), preprocess, tuple(fields["labels"]), fields["task"])
