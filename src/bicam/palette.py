@@ -3,7 +3,7 @@
 import numpy as np
 
 HELPS, HURTS, UNSIGNED = (226, 38, 44), (22, 104, 232), (238, 128, 0)
-OPACITY = 0.85
+OPACITY = 0.75
 PERCENTILE = 97
 """The scale ends at this percentile of the magnitudes, so that a few outliers do not set it."""
 GREY = (0.30, 0.96)

@@ -4,13 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from torch import Tensor
 
 from bicam.errors import BicamError
+from bicam.models.networks import TsCam, VitShapley
 from bicam.tracing import Pooling, Tracer
 
+Network = TypeVar("Network", TsCam, VitShapley)
 ANY_POOLING = frozenset(Pooling)
 CLASS_TOKEN = frozenset({Pooling.TOKEN, Pooling.TOKEN_AND_PATCHES})
 
@@ -58,6 +60,17 @@ class Method:
             )
         maps = self.compute(tracer, **settings).detach().float()
         return maps if self.by_class else maps[:, None].expand(-1, tracer.classes.shape[1], -1, -1)
+
+
+def trained_network(tracer: Tracer, kind: type[Network]) -> Network:
+    if not isinstance(network := tracer.model.module, kind):
+        raise BicamError(
+            f"{tracer.model.name} has no weights for this method: run `bicam train {kind.kind} "
+            "-m MODEL --data DATASET -o FOLDER`, then load FOLDER"
+        )
+    if tracer.layout.places[0].grid != network.grid:
+        raise BicamError(f"{tracer.model.name} was trained on a grid of {network.grid} patches")
+    return network
 
 
 def check_positive(name: str, value: Any) -> None:

@@ -78,6 +78,10 @@ class Adapter(ABC):
     def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
         """The windows of a block that is being called with `args`; None for global attention."""
 
+    @abstractmethod
+    def projection(self, block: Any) -> nn.Module:
+        """The output projection of a block's attention."""
+
     def multi_label(self, module: Any) -> bool:
         return False
 

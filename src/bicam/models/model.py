@@ -3,7 +3,7 @@
 import hashlib
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, final
@@ -15,7 +15,7 @@ from bicam.errors import BicamError
 from bicam.images import Preprocess
 from bicam.labels import Labels, labels_for
 from bicam.models.adapter import NO_HEAD
-from bicam.models.registry import library_model, wrapped_attribute
+from bicam.models.registry import library_model, logits_of, wrapped_attribute
 
 SINGLE_LABEL, MULTI_LABEL = "single-label", "multi-label"
 
@@ -71,12 +71,7 @@ class Model:
         return next((p for p in self.module.parameters() if p.is_floating_point()), torch.empty(0))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        library = library_model(self.module)
-        keywords = library[0].keywords(library[1], inputs) if library else {}
-        output = self.module(self.place(inputs), **keywords)
-        if isinstance(output, Mapping):
-            output = output.get("logits", output)
-        output = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+        output = logits_of(self.module, self.place(inputs))
         if not isinstance(output, Tensor) or output.ndim > 2:
             raise BicamError(NO_HEAD.format(name=self.name))
         if output.numel() == len(inputs):

@@ -6,7 +6,7 @@ from typing import final
 import torch
 from torch import Tensor, nn
 
-from bicam.models.registry import library_model
+from bicam.models.registry import library_model, logits_of
 
 
 def tokens(backbone: nn.Module, inputs: Tensor) -> Tensor:
@@ -64,7 +64,10 @@ class VitShapley(nn.Module):
         self.register_buffer("empty", torch.zeros(classes))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.backbone(inputs)
+        return logits_of(self.backbone, inputs)
+
+    def surrogate_logits(self, inputs: Tensor) -> Tensor:
+        return logits_of(self.surrogate, inputs).float()
 
     def shapley_values(self, inputs: Tensor, full: Tensor) -> Tensor:
         """`[images, classes, patches]`, shifted to sum to `full - empty`."""

@@ -1,8 +1,10 @@
 """The adapters, and finding the one for a model or a block."""
 
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from bicam.models.adapter import Adapter, lineage
 from bicam.models.timm_adapter import Timm
@@ -40,3 +42,12 @@ def library_model(module: nn.Module) -> tuple[Adapter, nn.Module] | None:
     if "peft.peft_model.PeftModel" in lineage(type(module)):
         module = module.get_base_model()  # type: ignore[operator]
     return next(((a, module) for a in ADAPTERS.values() if a.owns(module)), None)
+
+
+def logits_of(module: nn.Module, inputs: Tensor) -> Any:
+    """Call a model as its library expects, and take the logits out of what it returns."""
+    library = library_model(module)
+    output = module(inputs, **(library[0].keywords(library[1], inputs) if library else {}))
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)

@@ -93,6 +93,9 @@ class Timm(Adapter):
     def tokens(self, module: Any, inputs: Tensor) -> Tensor:
         return module.forward_features(inputs)
 
+    def projection(self, block: Any) -> nn.Module:
+        return block.attn.proj
+
     def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
         if not hasattr(block, "shift_size"):
             return None

@@ -79,6 +79,9 @@ class Torchvision(Adapter):
             module(inputs)
         return found[0]
 
+    def projection(self, block: Any) -> nn.Module:
+        return block.self_attention.out_proj
+
     def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
         if not hasattr(block, "attn"):
             return None

@@ -136,6 +136,10 @@ class Transformers(Adapter):
         option = "interpolate_pos_encoding"
         return {option: True} if option in inspect.signature(module.forward).parameters else {}
 
+    def projection(self, block: Any) -> nn.Module:
+        names = ("o_proj", "out_proj", "attention.output.dense")
+        return next(module for name, module in block.named_modules() if name.endswith(names))
+
     def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
         if not hasattr(block, "shift_size"):
             return None

@@ -2,23 +2,10 @@
 
 from bicam.tracing.attention import Attention, weight_gradient
 from bicam.tracing.layout import Layout, Pooling, layout_of
-from bicam.tracing.passes import Flow, Layer, Plan
+from bicam.tracing.passes import Flow, Layer, Pass, Plan
+from bicam.tracing.relevance import Relevance
 from bicam.tracing.rules import BALANCED, HELD_NORMS, Rules
-from bicam.tracing.tracer import Changed, Trace, Tracer
+from bicam.tracing.tracer import Changed, Trace, Tracer, gradients
+from bicam.tracing.variants import Hiding, Steps
 
-__all__ = [
-    "BALANCED",
-    "HELD_NORMS",
-    "Attention",
-    "Changed",
-    "Flow",
-    "Layer",
-    "Layout",
-    "Plan",
-    "Pooling",
-    "Rules",
-    "Trace",
-    "Tracer",
-    "layout_of",
-    "weight_gradient",
-]
+__all__ = ["BALANCED", "HELD_NORMS", "Attention", "Changed", "Flow", "Hiding", "Layer", "Layout", "Pass", "Plan", "Pooling", "Relevance", "Rules", "Steps", "Trace", "Tracer", "gradients", "layout_of", "weight_gradient"]

@@ -1,6 +1,7 @@
 """The general pass: the user's own forward, with a graph through as much as a method asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -42,6 +43,8 @@ class Layer:
 
     place: Place
     kept: Any
+    projection: Callable[[], Callable[[Tensor], Tensor]]
+    """Finds the output projection of the block's attention."""
     output: Any = None
     input: Any = None
     result: Any = None
@@ -73,11 +76,11 @@ class Pass(Watcher):
 
     def run_block(self, call: Call) -> Any:
         plan, tokens = self.plan, call.args[0]
-        if call.number < plan.first or plan.flow is Flow.NO_GRAPH:
+        if call.number < plan.first:
             return self.run_once(call, tokens)
         with recording():
-            if plan.flow is Flow.CUT:
-                torch.set_grad_enabled(False)  # Until `attend`: the branch's input is detached.
+            if plan.flow in (Flow.NO_GRAPH, Flow.CUT):
+                torch.set_grad_enabled(False)  # A cut's graph starts in `attend`.
             elif not tokens.requires_grad:
                 tokens = tokens.clone().requires_grad_()
             output = self.run_once(call, tokens.clone() if tokens.is_inference() else tokens)
@@ -98,8 +101,10 @@ class Pass(Watcher):
         return output
 
     def note(self, attention: Attention) -> Layer:
+        assert self.call is not None
+        projection = partial(self.call.adapter.projection, self.call.block)
         with torch.no_grad(), torch.autocast(attention.value.device.type, enabled=False):
-            self.layers.append(Layer(attention.place, self.plan.keep(attention)))
+            self.layers.append(Layer(attention.place, self.plan.keep(attention), projection))
         return self.layers[-1]
 
     @staticmethod
@@ -113,7 +118,7 @@ class Pass(Watcher):
             if rule and torch.is_grad_enabled() and in_graph(args):
                 return rule(function, *args, **kwargs)
             return function(*args, **kwargs)
-        if not self.layers or self.plan.flow is Flow.NO_GRAPH or function in _SWITCHES:
+        if not self.has_begun or self.plan.flow is Flow.NO_GRAPH or function in _SWITCHES:
             return function(*args, **kwargs)
         if function in _DETACH:  # A linear probe often detaches its backbone's features.
             return args[0]

@@ -29,11 +29,7 @@ class Place:
         return values[..., self.prefix :].unflatten(-1, self.grid)
 
     def paint_tokens(self, values: Tensor, images: int) -> Tensor | None:
-        """As `paint`, for values inside or outside the windows. None if they are not per token."""
-        if self.windows:
-            _, mask, count = _partition(self.windows, values.device)
-            if values.shape == (images * count, mask.shape[-1]):
-                return self.paint(values)
+        """One value per token, outside any windows, on the grid. None for values of another kind."""
         if values.numel() != images * (self.prefix + self.grid[0] * self.grid[1]):
             return None
         return values.reshape(images, -1)[:, self.prefix :].unflatten(1, self.grid)

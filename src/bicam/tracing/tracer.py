@@ -14,6 +14,7 @@ from bicam.tracing.layout import Layout, layout_of
 from bicam.tracing.passes import Flow, Layer, Pass, Plan
 from bicam.tracing.replay import Replay
 from bicam.tracing.rules import Rules
+from bicam.tracing.variants import Bypass
 
 Read = Callable[[Sequence[Tensor]], Tensor]
 _CHUNK = 256
@@ -108,8 +109,9 @@ class Tracer:
         self.layout: Layout = layout_of(model, modules, self.inputs)
         self.replayed = False
 
-    def run(self, watcher: Pass, inputs: Tensor | None = None) -> Trace:
-        logits = watcher.watch(self.modules, self.model, self.inputs if inputs is None else inputs)
+    def run(self, watcher: Pass, inputs: Tensor | None = None, forward: Any = None) -> Trace:
+        inputs = self.inputs if inputs is None else inputs
+        logits = watcher.watch(self.modules, forward or self.model, inputs)
         self.settle(logits)
         return Trace(logits, watcher.layers)
 
@@ -133,6 +135,10 @@ class Tracer:
             return self.trace(plan, inputs)
         trace.replayed = self.replayed = True
         return trace
+
+    def head(self, tokens: Tensor) -> Tensor:
+        """The logits that the final norm and the head give if the blocks end in these tokens."""
+        return Bypass(tokens).watch(self.modules, self.model, self.inputs)
 
     def settle(self, logits: Tensor) -> None:
         if not logits.isfinite().all():

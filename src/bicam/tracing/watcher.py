@@ -66,6 +66,11 @@ class Watcher(TorchFunctionMode, ABC):
         self._softmax: tuple[Tensor, Tensor] | None = None
         self._thread = threading.get_ident()
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether any block has been called."""
+        return bool(self._ran)
+
     @abstractmethod
     def run_block(self, call: Call) -> Any: ...
 

@@ -1,0 +1,28 @@
+"""AG-CAM (Leem and Seo, AAAI 2024), with the full gradient.
+
+    map = sum over layers and heads of sigmoid(S[0, :]) * relu(g(A)[0, :])
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from bicam.methods._method import CLASS_TOKEN, Method
+from bicam.tracing import Flow, Plan, Tracer, weight_gradient
+
+
+def agcam(tracer: Tracer) -> Tensor:
+    trace = tracer.trace(Plan(lambda a: (a.scores(1).sigmoid(), a.value.detach()), Flow.FULL))
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        maps = []
+        for layer, gradient in zip(trace.layers, gradients, strict=True):
+            gate, values = layer.kept
+            pull = weight_gradient(gradient[:, :, :1], values)
+            maps.append(layer.place.paint((gate * pull.relu()).sum((1, 2))))
+        return trace.total(maps)
+
+    return trace.maps(tracer.scores(trace.logits), read)
+
+
+METHOD = Method("agcam", agcam, signed=False, poolings=CLASS_TOKEN)

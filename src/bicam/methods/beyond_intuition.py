@@ -1,0 +1,75 @@
+"""Beyond Intuition (Chen et al., TMLR 2023).
+
+    R = I, then R += M_l R from a third (head-wise) or half (token-wise) of the depth on
+    head-wise:   M_l = the heads' A, weighted by mean |A^T g(A)|
+    token-wise:  M_l = mean_h(A) diag(|V_j W_O| / |x_j|)
+    map = R[0] * mean_h relu(mean over scalings of the input of g(A_last)[0])
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bicam.errors import check_choice, check_count
+from bicam.methods._method import CLASS_TOKEN, Method
+from bicam.methods.rollout import roll_out
+from bicam.tracing import Attention, Flow, Plan, Rules, Tracer, weight_gradient
+
+
+def _head_wise(tracer: Tracer) -> Tensor:
+    first = max(round(tracer.layout.depth / 3) - 1, 0)
+    trace = tracer.trace(Plan(lambda a: (a.weights(), a.value.detach()), Flow.FULL, first))
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        mixings = []
+        for layer, gradient in zip(trace.layers, gradients, strict=True):
+            weights, values = layer.kept
+            pull = weight_gradient(weights.mT @ gradient.float(), values)
+            importance = pull.abs().mean((2, 3), keepdim=True)
+            importance = importance / importance.sum(1, keepdim=True).clamp(min=1e-30)
+            mixings.append((weights * importance).sum(1))
+        return roll_out(mixings)
+
+    return trace.maps(tracer.scores(trace.logits), read)
+
+
+def _token_wise(tracer: Tracer) -> Tensor:
+    first = max(round(tracer.layout.depth / 2) - 1, 0)
+    plan = Plan(lambda a: (a.weights().mean(1), a.values()), first=first, tokens=True)
+    mixings = []
+    for layer in tracer.trace(plan).layers:
+        weights, values = layer.kept
+        values, project = values.transpose(1, 2).flatten(2), layer.projection()
+        moved = project(values) - project(torch.zeros_like(values[:, :1]))
+        ratio = moved.float().norm(dim=-1) / layer.input.float().norm(dim=-1).clamp(min=1e-30)
+        mixings.append(weights * ratio[:, None])
+    return roll_out(mixings)[:, None]
+
+
+def _last_gradient(tracer: Tracer, scale: float) -> Tensor:
+    """`g(A_last)[0]`. No attention lies above it, so cutting attention changes nothing."""
+    trace = tracer.cut(Attention.values, 1, Rules(), tracer.inputs * scale)
+    values = trace.layers[0].kept
+    scores = tracer.scores(trace.logits)
+    return trace.maps(scores, lambda g: weight_gradient(g[0][:, :, :1], values)[:, :, 0])
+
+
+def beyond_intuition(tracer: Tracer, *, variant: str = "head", steps: int = 20) -> Tensor:
+    perception = _head_wise(tracer) if variant == "head" else _token_wise(tracer)
+    along = [_last_gradient(tracer, step / (steps - 1)) for step in range(steps)]
+    feedback = torch.stack(along).mean(0).relu().mean(2)
+    return tracer.layout.places[-1].paint(perception * feedback)
+
+
+METHOD = Method(
+    "beyond-intuition",
+    beyond_intuition,
+    signed=False,
+    poolings=CLASS_TOKEN,
+    checks={
+        "variant": partial(check_choice, choices=("head", "token")),
+        "steps": partial(check_count, least=2),
+    },
+)

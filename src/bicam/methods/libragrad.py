@@ -1,0 +1,34 @@
+"""Libra FullGrad+ (Mehri et al., CVPR 2025), under the balanced gradient rules.
+
+    map[j] = sum over blocks of input[j] . g(input)[j]  +  sum over biases of bias . g(output)[j]
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from bicam.methods._method import Method
+from bicam.tracing import BALANCED, Flow, Plan, Steps, Tracer
+
+
+def libragrad(tracer: Tracer) -> Tensor:
+    watcher = Steps(Plan(flow=Flow.VALUES, rules=BALANCED, tokens=True))
+    trace, images = tracer.run(watcher), len(tracer.inputs)
+    inputs = [layer.input for layer in trace.layers]
+    biased = [(step, step.bias) for step in watcher.steps if step.bias is not None]
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        total = trace.total(
+            layer.place.paint_tokens((layer.input.float() * gradient).sum(-1), images)  # type: ignore[misc]
+            for layer, gradient in zip(trace.layers, gradients, strict=False)
+        )
+        for (step, bias), gradient in zip(biased, gradients[len(inputs) :], strict=True):
+            term = watcher.paint(step, gradient.float() @ bias.float(), images)
+            total = total if term is None else total + term
+        return total
+
+    at = inputs + [step.output for step, _ in biased]
+    return trace.maps(tracer.scores(trace.logits), read, at)
+
+
+METHOD = Method("libragrad", libragrad, signed=True, memory=8)

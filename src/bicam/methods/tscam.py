@@ -1,0 +1,25 @@
+"""TS-CAM (Gao et al., ICCV 2021), on a model from `bicam train tscam`.
+
+    map = the class's semantic map * sum over layers of mean_h A[0, :]
+"""
+
+from torch import Tensor
+
+from bicam.methods._method import Method, trained_network
+from bicam.models.networks import TsCam
+from bicam.tracing import Pass, Plan, Tracer
+
+
+def tscam(tracer: Tracer) -> Tensor:
+    network, class_maps = trained_network(tracer, TsCam), []
+
+    def classify(inputs: Tensor) -> Tensor:
+        class_maps.append(network.class_maps(tracer.model.place(inputs)).float())
+        return class_maps[0].mean((2, 3))
+
+    trace = tracer.run(Pass(Plan(lambda a: a.weights(1)[:, :, 0].mean(1))), forward=classify)
+    attention = trace.total(layer.place.paint(layer.kept) for layer in trace.layers)
+    return tracer.scores(class_maps[0]) * attention[:, None]
+
+
+METHOD = Method("tscam", tscam, signed=True, memory=1)

@@ -1,0 +1,22 @@
+"""ViT-Shapley (Covert et al., ICLR 2023), on a model from `bicam train shapley`.
+
+The explainer's values are in probability, and sum to the surrogate's `v(all) - v(none)`.
+"""
+
+from torch import Tensor
+
+from bicam.methods._method import Method, trained_network
+from bicam.models import probabilities
+from bicam.models.networks import VitShapley
+from bicam.tracing import Tracer
+
+
+def vit_shapley(tracer: Tracer) -> Tensor:
+    network, model = trained_network(tracer, VitShapley), tracer.model
+    inputs = model.place(tracer.inputs)
+    tracer.settle(model(inputs))
+    full = probabilities(network.surrogate_logits(inputs), model.task)
+    return tracer.scores(network.shapley_values(inputs, full)).unflatten(2, network.grid)
+
+
+METHOD = Method("vit-shapley", vit_shapley, signed=True, memory=1)

@@ -1,0 +1,131 @@
+"""Chefer et al.'s relevance propagation (CVPR 2021), on the graph of the user's own model.
+
+Each operation gets a second backward rule. A switch picks the gradient or the relevance, so one
+forward pass serves both, and autograd moves the relevance through reshapes and forks.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bicam.tracing.attention import Attention
+from bicam.tracing.passes import Flow, Pass, Plan
+from bicam.tracing.rules import Rule, Rules, named
+from bicam.tracing.tracer import gradients
+from bicam.tracing.watcher import Compute
+
+Share = Callable[[Tensor], Sequence[Tensor]]
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    b = b.float()
+    return torch.where(b == 0, 0, a / (b + 1e-9)).nan_to_num_(0, 0, 0)
+
+
+class _TwoWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, switch: list[bool], share: Share, value: Tensor, *operands: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.switch, ctx.share, ctx.nothing = switch, share, [None] * len(operands)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
+        if incoming[0] is not None and ctx.switch[0]:
+            return None, None, None, *ctx.share(incoming[0])
+        return None, None, incoming[0], *ctx.nothing
+
+
+def _linear(value: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Share:
+    """In proportion to the positive products, by `max(xw, 0) = (|x||w| + xw) / 2`."""
+
+    def share(relevance: Tensor) -> list[Tensor]:
+        w, inputs = weight.to(value.dtype), x.to(value.dtype)
+        size, magnitude = w.abs(), inputs.abs()
+        twice = F.linear(magnitude, size, None if bias is None else -bias.to(w.dtype)).add_(value)
+        ratio = _divide(relevance, twice).to(value.dtype)
+        return [(ratio @ size).mul_(magnitude).addcmul_(ratio @ w, inputs)]
+
+    return share
+
+
+def _matmul(value: Tensor, a: Tensor, b: Tensor) -> Share:
+    def share(relevance: Tensor) -> list[Tensor]:
+        ratio = _divide(relevance, value).div_(2)
+        return [(ratio @ b.mT.float()).mul_(a), (a.mT.float() @ ratio).mul_(b)]
+
+    return share
+
+
+def _add(value: Tensor, a: Tensor, b: Tensor) -> Share:
+    def total(x: Tensor) -> Tensor:
+        return x.sum(tuple(range(1, x.ndim)), keepdim=True, dtype=torch.float32)
+
+    def share(relevance: Tensor) -> list[Tensor]:
+        ratio = _divide(relevance, value)
+        branches = [a * ratio, b * ratio]
+        totals = [total(branch) for branch in branches]
+        unit = _divide(total(relevance), totals[0].abs() + totals[1].abs())
+        return [x * _divide(t.abs() * unit, t) for x, t in zip(branches, totals, strict=True)]
+
+    return share
+
+
+def _halves(value: Tensor, a: Tensor, b: Tensor) -> Share:
+    if a.shape != b.shape:  # A hand-written norm's scale takes nothing.
+        return lambda relevance: [relevance * (x.shape == value.shape) for x in (a, b)]
+    return lambda relevance: [relevance / 2, relevance / 2]
+
+
+_UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax")
+_SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
+
+
+@final
+class Relevance(Pass):
+    """Each layer's `output` is its attention weights `A`."""
+
+    def __init__(self) -> None:
+        self._switch = switch = [False]
+
+        def rule(make: Callable[..., Share] | None, operands: int = 1) -> Rule:
+            def apply(function: Any, *args: Any, **kwargs: Any) -> Tensor:
+                kwargs.pop("inplace", None)
+                value = function(*args, **kwargs)
+                live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
+                if make is None or len(live) < operands:
+                    return _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
+                plain = [arg if arg is None else arg.detach() for arg in args]
+                return _TwoWays.apply(switch, make(value.detach(), *plain, **kwargs), value, *live)
+
+            return apply
+
+        rules = {
+            F.linear: rule(_linear),
+            **named(rule(None), *_UNCHANGED, *_SCALINGS),
+            **named(rule(_matmul, 2), "matmul", "__matmul__"),
+            **named(rule(_add, 2), "add", "__add__"),
+            **named(rule(_halves, 2), "mul", "__mul__"),
+        }
+        super().__init__(Plan(flow=Flow.FULL, rules=Rules(rules)))
+
+    def attend(self, attention: Attention, compute: Compute) -> Tensor:
+        if (scores := attention.known_scores) is None:
+            assert attention.key is not None
+            scores = self.operate(torch.matmul, attention.query, attention.key.mT)
+            scores = self.operate(torch.mul, scores, attention.scale)
+            scores = scores if attention.bias is None else scores + attention.bias
+        weights = self.operate(torch.softmax, scores, -1).to(attention.value.dtype)
+        self.note(attention).output = weights
+        return self.operate(torch.matmul, weights, attention.value)
+
+    def relevances(self, score: Tensor) -> tuple[Tensor, ...]:
+        """`R(A)` of each layer."""
+        self._switch[0] = True
+        try:
+            return gradients(score.sum(), [layer.output for layer in self.layers])
+        finally:
+            self._switch[0] = False
