@@ -7,29 +7,38 @@ from typing import TYPE_CHECKING, Any
 from bicam.errors import BicamError
 
 if TYPE_CHECKING:
+    from bicam.adversarial import Detector, attack
+    from bicam.evaluation import evaluate, faithfulness, localization, randomised, similarity
     from bicam.explanation import Explanation, explain
+    from bicam.scanning import ScanRun, scan
+    from bicam.training import train
+    from bicam.viewer import view
     from bicam.images import Preprocess
     from bicam.models import Model, load
 
-__all__ = ["SAMPLE", "BicamError", "Explanation", "Model", "Preprocess", "explain", "load"]
+__all__ = ["SAMPLE", "BicamError", "Detector", "Explanation", "Model", "Preprocess", "ScanRun", "attack", "evaluate", "explain", "faithfulness", "load", "localization", "randomised", "scan", "similarity", "train", "view"]
 
 SAMPLE = Path(__file__).with_name("sample.jpg")
 """A cat (by Stefan van der Walt) beside an espresso (by Rachel Michetti), both CC0."""
 
 # Imported on first use, so that `bicam --help` does not wait for torch.
 _HOMES = {
-    "Explanation": "explanation",
-    "Model": "models",
-    "Preprocess": "images",
-    "explain": "explanation",
-    "load": "models",
+    "adversarial": ("Detector", "attack"),
+    "evaluation": ("evaluate", "faithfulness", "localization", "randomised", "similarity"),
+    "explanation": ("Explanation", "explain"),
+    "images": ("Preprocess",),
+    "models": ("Model", "load"),
+    "scanning": ("ScanRun", "scan"),
+    "training": ("train",),
+    "viewer": ("view",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'bicam' has no attribute {name!r}")
-    return getattr(import_module(f"bicam.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"bicam.{home}"), name)
+    raise AttributeError(f"module 'bicam' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

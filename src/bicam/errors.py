@@ -1,5 +1,6 @@
 """The error that a user can act on."""
 
+import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -9,6 +10,12 @@ from typing import Any
 
 class BicamError(ValueError):
     """Bad input or an unsupported model. The message names the cause."""
+
+
+def printable(text: str) -> str:
+    """Without control characters, which a terminal would obey and a font cannot draw."""
+    unsafe = ("Cc", "Cs")
+    return "".join("\ufffd" if unicodedata.category(c) in unsafe else c for c in text)
 
 
 def first_line(error: BaseException) -> str:
@@ -27,9 +34,35 @@ def failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
         raise BicamError(f"{what}: {first_line(error)}") from error
 
 
+@contextmanager
+def noting(failures: list[str] | None) -> Iterator[None]:
+    """Add a `BicamError` to the list and go on; with no list, raise it."""
+    try:
+        yield
+    except BicamError as error:
+        if failures is None:
+            raise
+        failures.append(str(error))
+
+
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise BicamError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+        raise BicamError(f"{name} must be a positive number, not {value!r}")
+
+
+def check_share(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+        raise BicamError(f"{name} must be a number from 0 to 1, not {value!r}")
+
+
+def check_switch(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise BicamError(f"{name} must be true or false, not {value!r}")
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:

@@ -1,15 +1,17 @@
 """Reading text, and writing files whole or not at all."""
 
+import csv
+import io
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from bicam.errors import BicamError, failing_as
+from bicam.errors import BicamError, check_choice, failing_as
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,6 +73,24 @@ def write_bytes(path: PathLike, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
+def records_format(path: PathLike) -> str:
+    check_choice(f"the extension of {path}", suffix := Path(path).suffix.lower(), (".csv", ".json"))
+    return suffix
+
+
+def save_records(path: PathLike, records: Sequence[Mapping[str, Any]]) -> None:
+    """A table as JSON, or as CSV in which no text can start a spreadsheet formula."""
+    if records_format(path) == ".json":
+        return write_bytes(path, json.dumps(records, indent=1).encode())
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in records for key in row)))
+    writer.writeheader()
+    for row in records:
+        risky = [k for k, v in row.items() if isinstance(v, str) and v.startswith(tuple("=+-@\t\r"))]
+        writer.writerow({**row, **{key: f"'{row[key]}" for key in risky}})
+    write_bytes(path, text.getvalue().encode(errors="backslashreplace"))
+
+
 def stamp(kind: str, version: int, fields: Mapping[str, Any]) -> str:
     """JSON that says which stored format it is."""
     return json.dumps({"format": f"bicam-{kind}", "version": version, **fields})
@@ -103,3 +123,18 @@ def load_tensors(
     with failing_as(f"cannot read the {kind} {path}"), safe_open(path, "pt") as file:
         fields = unstamp((file.metadata() or {}).get("bicam", "{}"), kind, version, path)
         return {name: file.get_tensor(name).clone() for name in file.keys()}, fields  # noqa: SIM118
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Make a folder and keep other bicam processes out of it. A killed one lets go at once."""
+    from filelock import FileLock, Timeout
+
+    with failing_as(f"cannot write to {folder}", OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise BicamError(f"another process is writing to {folder}") from None
+    with held:
+        yield

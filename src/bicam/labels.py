@@ -37,6 +37,7 @@ def read_labels(source: PathLike | Iterable[str] | Mapping[Any, str]) -> tuple[s
 
 def short(name: str, width: int = 26) -> str:
     """A label cut down for a title: whole synonyms as far as they fit."""
+    name = WORDNET_ID.sub("", name, count=1).strip() or name
     while len(name) > width and ", " in name:
         name = name.rpartition(", ")[0]
     return name if len(name) <= width + 8 else name[: width + 7] + "…"
@@ -58,6 +59,11 @@ def imagenet(subset: str = "imagenet-1k") -> dict[str, str]:
 
     info = ImageNetInfo(subset)
     return {key: info.label_name_to_description(key) for key in info.label_names()}
+
+
+def described(name: str) -> str:
+    """A WordNet id with its words, where ImageNet has them."""
+    return f"{name} {imagenet().get(name, '')}".strip() if WORDNET_ID.fullmatch(name) else name
 
 
 @final

@@ -24,10 +24,6 @@ class Picture(Figure):
         return encode(self, "png")
 
 
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
-
-
 def encode(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from bicam import palette
-from bicam.drawing.figures import FAINT, INK, PLAIN, Picture, printable
+from bicam.drawing.figures import FAINT, INK, PLAIN, Picture
+from bicam.errors import printable
 from bicam.images import Geometry
 
 _WIDTH, _GAP, _ABOVE, _BELOW = 2.9, 0.16, 0.56, 0.46  # inches
@@ -22,6 +23,7 @@ class Panel(NamedTuple):
     title: str
     subtitle: str
     signed: bool = True
+    limit: float | None = None
 
 
 class Row(NamedTuple):
@@ -38,14 +40,14 @@ def tint(grey: np.ndarray, strength: np.ndarray, signed: bool) -> np.ndarray:
     return grey[..., None] * (1 - alpha) + colour * alpha
 
 
-def draw_maps(rows: Sequence[Row], note: str = "") -> Figure:
+def draw_maps(rows: Sequence[Row], note: str = "", photos: bool = True) -> Figure:
     """Each row's photo, followed by its panels."""
     longest = max(len(row.panels) for row in rows)
     columns = -(-longest // -(-longest // _PER_LINE))
     lines = [(row, start) for row in rows for start in range(0, len(row.panels), columns)]
     shapes = [row.photo.shape[0] / row.photo.shape[1] for row, _ in lines]
     heights = [_WIDTH * min(max(shape, 0.2), 1.4) for shape in shapes]
-    width = (columns + 1) * (_WIDTH + _GAP) + _GAP
+    width = (columns + photos) * (_WIDTH + _GAP) + _GAP
     height = sum(heights) + len(lines) * (_ABOVE + _BELOW) + 0.25 * bool(note)
     figure = Picture(figsize=(width, height), dpi=120, layout="none")
 
@@ -55,10 +57,10 @@ def draw_maps(rows: Sequence[Row], note: str = "") -> Figure:
 
     top = _ABOVE
     for (row, start), tall in zip(lines, heights, strict=True):
-        if start == 0:
+        if photos and start == 0:
             _show(axes(0, top, tall), row.photo, "", row.title)
-        for column, panel in enumerate(row.panels[start : start + columns], 1):
-            limit = palette.colour_limit(panel.values)
+        for column, panel in enumerate(row.panels[start : start + columns], photos):
+            limit = panel.limit or palette.colour_limit(panel.values)
             _overlay(axes(column, top, tall), row.photo, panel, limit)
             _colour_bar(axes(column, top + tall + 0.07, 0.09), limit, panel.signed)
         top += tall + _ABOVE + _BELOW

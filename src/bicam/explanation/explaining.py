@@ -13,7 +13,7 @@ from bicam.explanation.result import Explanation
 from bicam.images import Batch, Images, batches, list_images
 from bicam.methods import DEFAULT, find_method
 from bicam.models import Model, Source, load
-from bicam.tracing import Changed, Tracer
+from bicam.tracing import Changed, Layout, Tracer, layout_of
 
 
 def explain(
@@ -64,6 +64,14 @@ def explain(
         if progress:
             progress(done, len(sources))
     return Explanation.join(parts)
+
+
+def model_layout(model: Model, image: Tensor, method: str) -> Layout:
+    """For planning long work. It raises at once if the method does not apply to the model."""
+    with model.frozen() as modules:
+        layout = layout_of(model, modules, image[None].clone())
+    find_method(method).check(model, layout)
+    return layout
 
 
 def explain_batch(

@@ -29,6 +29,8 @@ class Question:
     classes: list[Any] | str | None = None
     top: int = 1
     versus: list[Any] | None = None
+    beside: list[int | None] | None = None
+    """A class per image to add as a last column, if some image would lack its own."""
 
     @classmethod
     def of(cls, images: int, target: Any, classes: Any, top: Any, versus: Any) -> "Question":
@@ -59,6 +61,11 @@ class Question:
         target, versus = (value and value[images] for value in (self.target, self.versus))
         return replace(self, target=target, versus=versus)
 
+    def repeated(self, images: int) -> "Question":
+        """A question about one image, asked of several."""
+        target, versus = (value and value * images for value in (self.target, self.versus))
+        return replace(self, target=target, versus=versus)
+
     def choose(self, logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor | None]:
         def column(entries: list[Any]) -> Tensor:
             return torch.tensor([[labels.find(e)] for e in entries], device=logits.device)
@@ -73,4 +80,9 @@ class Question:
             chosen = logits.argmax(1, keepdim=True)
         else:
             chosen = logits.topk(min(self.top, logits.shape[1])).indices
+        if self.beside and any(entry is not None for entry in self.beside):
+            rows = chosen.tolist()
+            extra = [row[0] if entry is None else entry for row, entry in zip(rows, self.beside, strict=True)]
+            if any(entry not in row for row, entry in zip(rows, extra, strict=True)):
+                chosen = torch.cat([chosen, column(extra)], dim=1)
         return chosen, None if self.versus is None else column(self.versus)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bicam.errors import BicamError
+from bicam.errors import BicamError, noting
 from bicam.files import is_path
 from bicam.images.geometry import Geometry
 from bicam.images.preprocess import Preprocess
@@ -125,18 +125,24 @@ def batches(
     preprocess: Callable[[], Preprocess],
     size: Callable[[Tensor], int],
     small: bool = True,
+    failures: list[str] | None = None,
 ) -> Iterator[Batch]:
-    """Batches in order, each of one shape and as large as `size` says for that shape."""
+    """Batches in order, each of one shape and as large as `size` says for that shape.
 
-    def one(image: Photo) -> Prepared:
-        return prepare(image, preprocess, small)
+    Given a list of `failures`, an unreadable image is noted there and left out.
+    """
 
-    def everything() -> Iterator[Prepared]:
+    def one(image: Photo) -> Prepared | None:
+        with noting(failures):
+            return prepare(image, preprocess, small)
+        return None
+
+    def everything() -> Iterator[Prepared | None]:
         yield (first := one(images[0]))
         rest = images[1:]
         ready = all(map(is_model_input, rest))
-        yield from map(one, rest) if ready else read_ahead(one, rest, size(first.input))
+        yield from map(one, rest) if ready else read_ahead(one, rest, size(first.input) if first else 8)
 
-    for _, group in groupby(everything(), key=lambda item: item.input.shape):
+    for _, group in groupby(filter(None, everything()), key=lambda item: item.input.shape):
         for first in group:
             yield stack([first, *islice(group, size(first.input) - 1)])  # noqa: B031

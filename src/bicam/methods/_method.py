@@ -4,15 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 from torch import Tensor
 
 from bicam.errors import BicamError
+from bicam.models import Model
 from bicam.models.networks import TsCam, VitShapley
-from bicam.tracing import Pooling, Tracer
+from bicam.tracing import Layout, Pooling, Tracer
 
-Network = TypeVar("Network", TsCam, VitShapley)
 ANY_POOLING = frozenset(Pooling)
 CLASS_TOKEN = frozenset({Pooling.TOKEN, Pooling.TOKEN_AND_PATCHES})
 
@@ -35,6 +35,10 @@ class Method:
     """What the other poolings lack."""
     memory: int = 4
     """Memory per image, in forward passes, which sets the default batch size."""
+    linear: bool = False
+    """Whether all classes come from one pass, and contrasts add up, as the report needs."""
+    network: type[TsCam | VitShapley] | None = None
+    """The trained network that the model must be."""
     checks: Mapping[str, Callable[[str, Any], None]] = field(default_factory=dict)
 
     @cached_property
@@ -53,31 +57,22 @@ class Method:
                 self.checks[name](name, value)
         return self.defaults | plain
 
-    def __call__(self, tracer: Tracer, settings: Mapping[str, Any]) -> Tensor:
-        if (pooling := tracer.layout.pooling) not in self.poolings:
+    def check(self, model: Model, layout: Layout) -> None:
+        """Say why, if the method does not apply to this model."""
+        if layout.pooling not in self.poolings:
             raise BicamError(
-                f"{self.name} is not defined for a model with {pooling.value}: it needs {self.needs}"
+                f"{self.name} is not defined for a model with {layout.pooling.value}: "
+                f"it needs {self.needs}"
             )
+        if self.network and not isinstance(model.module, self.network):
+            raise BicamError(
+                f"{model.name} has no weights for {self.name}: run `bicam train "
+                f"{self.network.kind} -m MODEL --data DATASET -o FOLDER`, then load FOLDER"
+            )
+        if self.network and layout.places[0].grid != model.module.grid:
+            raise BicamError(f"{model.name} was trained on a grid of {model.module.grid} patches")
+
+    def __call__(self, tracer: Tracer, settings: Mapping[str, Any]) -> Tensor:
+        self.check(tracer.model, tracer.layout)
         maps = self.compute(tracer, **settings).detach().float()
         return maps if self.by_class else maps[:, None].expand(-1, tracer.classes.shape[1], -1, -1)
-
-
-def trained_network(tracer: Tracer, kind: type[Network]) -> Network:
-    if not isinstance(network := tracer.model.module, kind):
-        raise BicamError(
-            f"{tracer.model.name} has no weights for this method: run `bicam train {kind.kind} "
-            "-m MODEL --data DATASET -o FOLDER`, then load FOLDER"
-        )
-    if tracer.layout.places[0].grid != network.grid:
-        raise BicamError(f"{tracer.model.name} was trained on a grid of {network.grid} patches")
-    return network
-
-
-def check_positive(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
-        raise BicamError(f"{name} must be a positive number, not {value!r}")
-
-
-def check_switch(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise BicamError(f"{name} must be true or false, not {value!r}")

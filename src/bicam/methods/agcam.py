@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from bicam.errors import check_share
 from bicam.methods._method import CLASS_TOKEN, Method
 from bicam.tracing import Flow, Plan, Tracer, weight_gradient
 
 
-def agcam(tracer: Tracer) -> Tensor:
+def agcam(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     trace = tracer.trace(Plan(lambda a: (a.scores(1).sigmoid(), a.value.detach()), Flow.FULL))
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
@@ -22,7 +23,7 @@ def agcam(tracer: Tracer) -> Tensor:
             maps.append(layer.place.paint((gate * pull.relu()).sum((1, 2))))
         return trace.total(maps)
 
-    return trace.maps(tracer.scores(trace.logits), read)
+    return trace.maps(tracer.scores(trace.logits, rivals), read)
 
 
-METHOD = Method("agcam", agcam, signed=False, poolings=CLASS_TOKEN)
+METHOD = Method("agcam", agcam, signed=False, poolings=CLASS_TOKEN, checks={"rivals": check_share})

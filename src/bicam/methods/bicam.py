@@ -11,18 +11,28 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from bicam.errors import BicamError, check_count
-from bicam.methods._method import Method, check_positive
-from bicam.tracing import HELD_NORMS, Rules, Trace, Tracer, weight_gradient
+from bicam.errors import BicamError, check_count, check_positive
+from bicam.methods._method import Method
+from bicam.tracing import HELD_NORMS, Keep, Rules, Trace, Tracer, weight_gradient
 
 
-def evidence(trace: Trace, gradients: Sequence[Tensor]) -> Tensor:
-    """The formula's sum, for layers that kept their weights and values."""
+def window(depth: int) -> int:
+    return round(2 * depth / 3)
+
+
+def tempered(rows: int | None, temperature: float) -> Keep:
+    return lambda attention: (attention.weights(rows, temperature), attention.values())
+
+
+def evidence(trace: Trace, gradients: Sequence[Tensor], centring: float = 0.0) -> Tensor:
+    """The formula's sum. `centring` takes that share of each query's mean off its terms."""
     maps = []
     for layer, gradient in zip(trace.layers, gradients, strict=True):
         weights, values = layer.kept
-        pull = weight_gradient(gradient[..., : weights.shape[2], :], values)
-        maps.append(layer.place.paint((weights * pull).sum((-3, -2))))
+        terms = weights * weight_gradient(gradient[..., : weights.shape[2], :], values)
+        if centring:
+            terms = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-centring)
+        maps.append(layer.place.paint(terms.sum((-3, -2))))
     return trace.total(maps)
 
 
@@ -30,11 +40,8 @@ def bicam(tracer: Tracer, *, layers: int | None = None, temperature: float = 2.0
     depth, rows = tracer.layout.depth, tracer.layout.rows
     if layers is not None and layers > depth:
         raise BicamError(f"layers is {layers}, but the model has {depth}")
-    trace = tracer.cut(
-        lambda attention: (attention.weights(rows, temperature), attention.values()),
-        last=layers or round(2 * depth / 3),
-        rules=Rules() if rows else HELD_NORMS,
-    )
+    rules = Rules() if rows else HELD_NORMS
+    trace = tracer.cut(tempered(rows, temperature), layers or window(depth), rules)
     return trace.linear_maps(tracer.scores(trace.logits), lambda g: evidence(trace, g))
 
 
@@ -43,5 +50,6 @@ METHOD = Method(
     bicam,
     signed=True,
     memory=1,
+    linear=True,
     checks={"layers": check_count, "temperature": check_positive},
 )

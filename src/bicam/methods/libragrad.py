@@ -7,28 +7,26 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from bicam.errors import check_share
 from bicam.methods._method import Method
 from bicam.tracing import BALANCED, Flow, Plan, Steps, Tracer
 
 
-def libragrad(tracer: Tracer) -> Tensor:
+def libragrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     watcher = Steps(Plan(flow=Flow.VALUES, rules=BALANCED, tokens=True))
-    trace, images = tracer.run(watcher), len(tracer.inputs)
+    trace = tracer.run(watcher)
     inputs = [layer.input for layer in trace.layers]
     biased = [(step, step.bias) for step in watcher.steps if step.bias is not None]
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
-        total = trace.total(
-            layer.place.paint_tokens((layer.input.float() * gradient).sum(-1), images)  # type: ignore[misc]
-            for layer, gradient in zip(trace.layers, gradients, strict=False)
-        )
+        total = trace.input_terms(gradients[: len(inputs)])
         for (step, bias), gradient in zip(biased, gradients[len(inputs) :], strict=True):
-            term = watcher.paint(step, gradient.float() @ bias.float(), images)
+            term = watcher.paint(step, gradient.float() @ bias.float())
             total = total if term is None else total + term
         return total
 
     at = inputs + [step.output for step, _ in biased]
-    return trace.maps(tracer.scores(trace.logits), read, at)
+    return trace.maps(tracer.scores(trace.logits, rivals), read, at)
 
 
-METHOD = Method("libragrad", libragrad, signed=True, memory=8)
+METHOD = Method("libragrad", libragrad, signed=True, memory=8, checks={"rivals": check_share})

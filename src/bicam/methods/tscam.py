@@ -3,15 +3,17 @@
     map = the class's semantic map * sum over layers of mean_h A[0, :]
 """
 
+from typing import cast
+
 from torch import Tensor
 
-from bicam.methods._method import Method, trained_network
+from bicam.methods._method import Method
 from bicam.models.networks import TsCam
 from bicam.tracing import Pass, Plan, Tracer
 
 
 def tscam(tracer: Tracer) -> Tensor:
-    network, class_maps = trained_network(tracer, TsCam), []
+    network, class_maps = cast(TsCam, tracer.model.module), []
 
     def classify(inputs: Tensor) -> Tensor:
         class_maps.append(network.class_maps(tracer.model.place(inputs)).float())
@@ -22,4 +24,4 @@ def tscam(tracer: Tracer) -> Tensor:
     return tracer.scores(class_maps[0]) * attention[:, None]
 
 
-METHOD = Method("tscam", tscam, signed=True, memory=1)
+METHOD = Method("tscam", tscam, signed=True, memory=1, network=TsCam)

@@ -3,20 +3,22 @@
 The explainer's values are in probability, and sum to the surrogate's `v(all) - v(none)`.
 """
 
+from typing import cast
+
 from torch import Tensor
 
-from bicam.methods._method import Method, trained_network
+from bicam.methods._method import Method
 from bicam.models import probabilities
 from bicam.models.networks import VitShapley
 from bicam.tracing import Tracer
 
 
 def vit_shapley(tracer: Tracer) -> Tensor:
-    network, model = trained_network(tracer, VitShapley), tracer.model
+    network, model = cast(VitShapley, tracer.model.module), tracer.model
     inputs = model.place(tracer.inputs)
     tracer.settle(model(inputs))
     full = probabilities(network.surrogate_logits(inputs), model.task)
     return tracer.scores(network.shapley_values(inputs, full)).unflatten(2, network.grid)
 
 
-METHOD = Method("vit-shapley", vit_shapley, signed=True, memory=1)
+METHOD = Method("vit-shapley", vit_shapley, signed=True, memory=1, network=VitShapley)

@@ -106,6 +106,15 @@ class Model:
             )
         return self.preprocess
 
+    def blank_input(self, any_shape: bool = False) -> Tensor:
+        """Zeros in the shape that every preprocessed photo has or, with `any_shape`, a square one."""
+        steps = self.require_preprocess()
+        if not isinstance(shape := steps.crop or steps.size, tuple):
+            if not any_shape:
+                raise BicamError("this needs inputs of one shape: give a crop, or a size such as 224x224")
+            shape = shape, shape
+        return torch.zeros(len(steps.mean), *shape)
+
     def batch_size(self, image: Tensor, weight: int = 1) -> int:
         """Images like this one per batch, for work that holds `weight` times the usual memory."""
         usual = 8 if self.device.type == "cpu" else 256

@@ -28,11 +28,9 @@ class Place:
             values = values.unflatten(-2, (-1, count)).flatten(-2)[..., order]
         return values[..., self.prefix :].unflatten(-1, self.grid)
 
-    def paint_tokens(self, values: Tensor, images: int) -> Tensor | None:
-        """One value per token, outside any windows, on the grid. None for values of another kind."""
-        if values.numel() != images * (self.prefix + self.grid[0] * self.grid[1]):
-            return None
-        return values.reshape(images, -1)[:, self.prefix :].unflatten(1, self.grid)
+    def paint_tokens(self, values: Tensor) -> Tensor:
+        """One value per token outside any windows, `[images, tokens]`, on the grid."""
+        return values[:, self.prefix :].unflatten(1, self.grid)
 
     def refine(self, values: Tensor, onto: "Place") -> Tensor:
         """Share each cell's value among the finer cells that it covers, keeping the total."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bicam.errors import BicamError
-from bicam.models import Model
+from bicam.models import SINGLE_LABEL, Model
 from bicam.tracing.attention import Keep
 from bicam.tracing.layout import Layout, layout_of
 from bicam.tracing.passes import Flow, Layer, Pass, Plan
@@ -35,6 +35,14 @@ class Trace:
             for layer, values in zip(self.layers, maps, strict=True)
         )
         return sum(rest, first)
+
+    def input_terms(self, gradients: Sequence[Tensor]) -> Tensor:
+        """Each token's input . gradient, summed over the layers of a pass that kept its tokens."""
+        terms = []
+        for layer, gradient in zip(self.layers, gradients, strict=True):
+            term = (layer.input.detach().float() * gradient).sum(-1).flatten(1)
+            terms.append(layer.place.paint_tokens(term))
+        return self.total(terms)
 
     def maps(self, scores: Tensor, read: Read, at: Sequence[Tensor] | None = None) -> Tensor:
         """`[images, classes, rows, cols]`, by one backward pass per class.
@@ -71,6 +79,14 @@ def _one_hots(like: Tensor, count: int) -> Iterable[Tensor]:
     """The identity matrix in chunks of `[chunk, images, count]`."""
     for chunk in torch.eye(count, device=like.device).split(_CHUNK):
         yield chunk[:, None].expand(-1, len(like), -1)
+
+
+def _logsumexp_of_others(logits: Tensor) -> Tensor:
+    """`log(1 - p)` is accurate for all but the top class, which is summed afresh."""
+    top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
+    but_top = logits.masked_fill(top, -torch.inf).logsumexp(1, keepdim=True)
+    rest = logits.logsumexp(1, keepdim=True) + (-logits.softmax(1).masked_fill(top, 0)).log1p()
+    return torch.where(top, but_top, rest)
 
 
 def _by_patch(scores: Tensor, outputs: list[Tensor], read: Read, grid: tuple[int, int]) -> Tensor:
@@ -147,8 +163,14 @@ class Tracer:
             self.logits = logits.detach()
             self.classes, self.versus = self._choose(self.logits)
 
-    def scores(self, per_class: Tensor) -> Tensor:
-        """From `[images, all classes, ...]`, the explained classes' entries less the rival's."""
+    def scores(self, per_class: Tensor, rivals: float = 0.0) -> Tensor:
+        """From `[images, all classes, ...]`, the explained classes' entries, less `versus`'s.
+
+        With no `versus`, a softmax head's logit loses `rivals` times the logsumexp of the others.
+        At 1 that is the class's log-odds.
+        """
+        if rivals and self.versus is None and self.model.task == SINGLE_LABEL:
+            per_class = per_class - rivals * _logsumexp_of_others(per_class)
         image = torch.arange(len(per_class), device=per_class.device)[:, None]
         chosen = per_class[image, self.classes]
         return chosen if self.versus is None else chosen - per_class[image, self.versus]

@@ -60,12 +60,16 @@ class Steps(Pass):
             self.steps.append(Step(self._blocks, linear, windowed, args[0], output, bias))
         return output
 
-    def paint(self, step: Step, values: Tensor, images: int) -> Tensor | None:
+    def paint(self, step: Step, values: Tensor) -> Tensor | None:
         """A step's values per token on the first layer's grid; None for a step of the head."""
         place = self.layers[min(step.layer, len(self.layers) - 1)].place
-        windowed = step.in_windows and place.windows
-        painted = place.paint(values) if windowed else place.paint_tokens(values, images)
-        return None if painted is None else place.refine(painted, self.layers[0].place)
+        if step.in_windows and place.windows:
+            painted = place.paint(values)
+        elif values.ndim > 1 and values[0].numel() == place.prefix + place.grid[0] * place.grid[1]:
+            painted = place.paint_tokens(values.flatten(1))
+        else:
+            return None
+        return place.refine(painted, self.layers[0].place)
 
 
 @final

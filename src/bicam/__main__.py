@@ -1,0 +1,3 @@
+from bicam.cli import main
+
+main()

@@ -1,0 +1,54 @@
+"""The `bicam` command: argument parsing and printing only. torch is imported on demand."""
+
+import gc
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from bicam.cli import adversarial, datasets, pictures
+from bicam.cli.output import complain
+from bicam.errors import BicamError, first_line
+
+_STYLE = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(help="See what helps and what hurts a vision transformer's prediction.", context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)  # type: ignore[arg-type]
+    for command in (pictures.explain, pictures.view, datasets.scan, datasets.evaluate, datasets.train, adversarial.attack):
+        app.command()(command)
+    detect = typer.Typer(help="Screen images for adversarial changes.", **_STYLE)  # type: ignore[arg-type]
+    for command in (adversarial.fit, adversarial.score, adversarial.benchmark):
+        detect.command()(command)
+    app.add_typer(detect, name="detect")
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and give its exit status."""
+    words = list(arguments) or ["--help"]
+    for at, word in enumerate(words):  # The parser has no options whose value is optional.
+        if word == "--ray" and (at + 1 == len(words) or words[at + 1].startswith("-")):
+            words[at] = "--ray=local"
+    try:
+        return build()(words, prog_name="bicam", standalone_mode=False) or 0
+    except (BicamError, OSError, MemoryError) as error:
+        complain(str(error) or first_line(error))
+        return 1
+    except Exception as error:
+        if not hasattr(error, "format_message"):
+            raise
+        complain(f"{error.format_message()} (see --help)")
+        return 2
+
+
+def main() -> None:
+    gc.set_threshold(200_000)  # Importing the model libraries makes millions of lasting objects.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logging.getLogger("timm").setLevel(logging.ERROR)
+    sys.path.append(os.getcwd())  # For `-m package.module:factory`.
+    status = run(sys.argv[1:])
+    gc.freeze()  # Nor need they be searched on the way out.
+    sys.exit(status)

@@ -1,0 +1,158 @@
+"""`bicam scan`, `bicam evaluate` and `bicam train`."""
+
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from bicam.cli.options import AsJson, ClassMap, Methods, ModelFlags, OneMethod, PhotoRange, Ray, Seed, Split, Table, check_outputs, photo_slice, with_model
+from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
+from bicam.errors import check_choice
+from bicam.files import check_output
+
+
+@with_model
+def scan(
+    flags: ModelFlags,
+    source: Annotated[Path, Argument(metavar="FOLDER", help="A folder, or a CSV with the columns path and, optionally, label.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="RUN", help="The run's folder.")],
+    method: OneMethod = "bicam+",
+    class_map: ClassMap = None,
+    truth: Annotated[bool, Option(help="Take true classes from folder names or the label column.")] = True,
+    report: Annotated[Path | None, Option(help="Write an HTML report of the most confident mistakes.")] = None,
+    mean_maps: Annotated[Path | None, Option(help="Draw each class's mean map to this file.")] = None,
+    ray: Ray = None,
+    as_json: AsJson = False,
+) -> int:
+    """Explain a whole dataset into Parquet. The same command goes on where it stopped."""
+    from bicam.drawing import save_figure
+    from bicam.scanning import scan
+
+    check_outputs(None, mean_maps, [])
+    if report:
+        check_output(report, [source, class_map])
+    model = flags.load()
+    with progress_bar("scanning") as progress:
+        run = scan(model, source, output, method=method, class_map=class_map, truth=truth, ray=ray, progress=progress)
+    summary = run.summary()
+    written = [output]
+    if mean_maps and summary["images"]:
+        save_figure(run.plot_mean_maps(), mean_maps)
+        written.append(mean_maps)
+    if report and summary["mistakes"]:
+        with progress_bar("reporting") as progress:
+            run.report(model, report, progress=progress)
+        written.append(report)
+    say_model(model, as_json)
+    if as_json:
+        say_json(summary | {"written": written})
+        return status_after(summary["failed"])
+    say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
+    if summary["labelled"]:
+        say(f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy {summary['accuracy']:.1%}")
+    else:
+        say("no true classes: no label or folder name is one of the model's (see --class-map)")
+    for mix in summary["confusions"]:
+        say(f"  {mix['count']} x {mix['true']} -> {mix['predicted']}")
+    if report and report not in written:
+        say("no mistakes, so no report")
+    say(f"wrote {', '.join(map(str, written))}")
+    return status_after(summary["failed"])
+
+
+@with_model
+def evaluate(
+    flags: ModelFlags,
+    dataset: Annotated[Path, Argument(help="ImageNet, VOC, COCO or class folders.")],
+    methods: Methods = None,
+    metrics: Annotated[list[str] | None, Option("--metric", help="faithfulness, localization or sanity. Repeatable. [default: the first two]")] = None,
+    split: Split = "val",
+    photos: PhotoRange = None,
+    limit: Annotated[int | None, Option(min=1, help="Only the first so many photos, or pairs on VOC and COCO.")] = None,
+    steps: Annotated[int, Option(min=0, help="Removal steps per curve; 0 for one patch at a time.")] = 14,
+    fill: Annotated[str, Option(help="What replaces a patch: zero, black or blur.")] = "zero",
+    rank_pixels: Annotated[bool, Option("--rank-pixels", help="Remove pixels, not patches.")] = False,
+    side_by_side: Annotated[bool, Option("--side-by-side", help="Join photos in twos, each the other's rival.")] = False,
+    class_map: ClassMap = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="RUN", help="The run's folder, to go on from later. [default: one under runs/]")] = None,
+    table: Table = None,
+    plot: Annotated[Path | None, Option(help="Draw the faithfulness curves to this file.")] = None,
+    seed: Seed = 0,
+    ray: Ray = None,
+    as_json: AsJson = False,
+) -> int:
+    """Compare methods by faithfulness and localization, with controls and intervals."""
+    from bicam.drawing import save_figure
+    from bicam.evaluation import evaluate
+    from bicam.methods import DEFAULT
+
+    check_outputs(table, plot, [class_map, flags.labels])
+    chosen, model = photo_slice(photos), flags.load()
+    with progress_bar("evaluating") as progress:
+        result = evaluate(
+            model, dataset, methods=methods or [DEFAULT], metrics=metrics, split=split, photos=chosen, limit=limit, steps=steps or None, fill=fill, rank_pixels=rank_pixels, side_by_side=side_by_side, class_map=class_map, seed=seed,
+            output=output or (lambda digest: Path("runs", f"evaluate-{digest}")), ray=ray, progress=progress,
+        )
+    say_model(model, as_json)
+    if as_json:
+        say_json(result.records)
+    else:
+        for metric, records in groupby(result.records, key=lambda record: record["metric"]):
+            _say_metric(metric, list(records))
+    if table:
+        result.save(table)
+    if plot:
+        save_figure(result.plot(), plot)
+    if not as_json:
+        say(f"wrote {', '.join(str(path) for path in (result.folder, table, plot) if path)}")
+    return status_after(result.failed)
+
+
+def _say_metric(metric: str, records: list[dict[str, Any]]) -> None:
+    def cell(record: dict[str, Any] | None, value: str, margin: str, sign: str = "") -> str:
+        if record is None or record[value] is None:
+            return "-"
+        return f"{record[value]:{sign}.3f}" + ("" if record[margin] is None else f" ±{record[margin]:.3f}")
+
+    methods, scores = (list(dict.fromkeys(r[key] for r in records)) for key in ("method", "score"))
+    found = {(record["method"], record["score"]): record for record in records}
+    say(f"{metric}: n = {records[0]['n']}, with 95% intervals")
+    for start in range(0, len(scores), 5):
+        some = scores[start : start + 5]
+        rows = [[m, *(cell(found.get((m, s)), "mean", "margin") for s in some)] for m in methods]
+        main = next((s for s in ("faithfulness", "iou", "pointing", "negative_iou") if s in some), some[-1])
+        for row in rows:
+            row.append(cell(found.get((row[0], main)), "difference", "difference_margin", "+"))
+        say_table(["method", *some, f"{main} - first (paired)"], rows)
+        say()
+
+
+@with_model
+def train(
+    flags: ModelFlags,
+    kind: Annotated[str, Argument(metavar="head|tscam|shapley")],
+    data: Annotated[Path, Option(help="Class folders, ImageNet, VOC or COCO.")],
+    output: Annotated[Path, Option("--output", "-o", help="A new folder for the model.")],
+    epochs: Annotated[int | None, Option(min=1, help="[default: 50 on a frozen backbone, else 5]")] = None,
+    finetune: Annotated[bool, Option("--finetune", help="With head, train the whole model.")] = False,
+    learning_rate: Annotated[float | None, Option(help="[default: 1e-3 on a frozen backbone, else 1e-4]")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Photos per step.")] = 16,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a head, TS-CAM or ViT-Shapley. The same command goes on where it stopped."""
+    from bicam.training import KINDS, train
+
+    check_choice("the kind of training", kind, KINDS)
+    check_choice("--dtype", flags.dtype or "float32", ("float32", "bfloat16"))
+    model = replace(flags, dtype=None).load(headless=True)
+    with progress_bar("training") as progress:
+        report = train(kind, model, data, output, epochs=epochs, finetune=finetune, learning_rate=learning_rate, batch_size=batch_size, mixed_precision=flags.dtype == "bfloat16", seed=seed, progress=progress)
+    say_model(replace(model, task=report["task"]), as_json)
+    if as_json:
+        return say_json(report)
+    score = "mAP" if "mAP" in report else "accuracy"
+    say(f"{score} {report[score]:.3f} on {report['held_out_photos']} held-out photos, after {report['epochs']} epochs on {report['train_photos']} ({report['seconds']} s)")
+    say(f"wrote {output}")

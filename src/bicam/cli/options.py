@@ -1,0 +1,101 @@
+"""The flags that several commands share."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from bicam.errors import BicamError, failing_as
+from bicam.files import check_output, records_format
+
+if TYPE_CHECKING:
+    from bicam.models import Model
+
+DEFAULT_MODEL = "google/vit-base-patch16-224"
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Seed = Annotated[int, Option(min=0, help="The seed of everything random.")]
+OneMethod = Annotated[str, Option(help="A method, with any settings, as in bicam:layers=4.")]
+Methods = Annotated[list[str] | None, Option("--method", help="A method, with any settings, as in bicam:layers=4. Repeatable. [default: bicam+]")]
+Ray = Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray: locally, or on this cluster.")]
+ClassMap = Annotated[Path | None, Option(help="A CSV with the columns name,class: the model's class for each folder or label.")]
+Table = Annotated[Path | None, Option(help="Also write the table as .csv or .json.")]
+Split = Annotated[str, Option(help="The dataset's split.")]
+PhotoRange = Annotated[str | None, Option(metavar="FIRST-LAST", help="Only these photos, counted from 1.")]
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    """`bicam.load`'s arguments."""
+
+    name: Annotated[str, Option("--model", "-m", metavar="MODEL", help="A Hugging Face id, a timm name, torchvision/NAME, a folder or package.module:factory.")] = DEFAULT_MODEL
+    weights: Annotated[Path | None, Option(help="A fine-tune's state dict file.")] = None
+    labels: Annotated[Path | None, Option(help="Class names: one a line, or JSON.")] = None
+    task: Annotated[str | None, Option(help="single-label or multi-label.")] = None
+    size: Annotated[str | None, Option(help="Resize the shorter side to N, or the photo to HxW.")] = None
+    crop: Annotated[str | None, Option(help="Then crop the centre to N or HxW.")] = None
+    interpolation: Annotated[str | None, Option(help="Such as bilinear or bicubic.")] = None
+    mean: Annotated[str | None, Option(help="R,G,B, or one value for greyscale input.")] = None
+    std: Annotated[str | None, Option(help="Likewise.")] = None
+    device: Annotated[str | None, Option(help="Such as cpu or cuda:1. [default: the best]")] = None
+    dtype: Annotated[str | None, Option(help="Such as bfloat16.")] = None
+
+    def load(self, headless: bool = False) -> "Model":
+        changes = self._preprocessing()
+        from bicam.images import Preprocess
+        from bicam.models.loading import open_model
+
+        model = open_model(self.name, self.weights, None, self.labels, self.task, self.device, self.dtype, headless=headless)
+        if model.preprocess:
+            model.preprocess = replace(model.preprocess, **changes)
+        elif changes.keys() >= {"size", "mean", "std"}:
+            model.preprocess = Preprocess(**changes)
+        model.require_preprocess()
+        return model
+
+    def _preprocessing(self) -> dict[str, Any]:
+        """The flags that were given. A new size drops the model's own crop."""
+        changes: dict[str, Any] = {"crop": None} if self.size else {}
+        for name, kind in (("size", int), ("crop", int), ("mean", float), ("std", float)):
+            if text := getattr(self, name):
+                with failing_as(f"--{name} takes numbers", ValueError):
+                    numbers = tuple(map(kind, re.split("[x, ]+", text.strip())))
+                changes[name] = numbers[0] if len(numbers) == 1 else numbers
+        return changes | ({"interpolation": self.interpolation} if self.interpolation else {})
+
+
+def with_model(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Spell out a command's first parameter, a `ModelFlags`, as one flag per field."""
+    flags = inspect.signature(ModelFlags).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @wraps(command)
+    def spelled_out(**given: Any) -> Any:
+        return command(ModelFlags(**{name: given.pop(name) for name in flags}), **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *flags.values())]
+    spelled_out.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spelled_out.__annotations__ = {p.name: p.annotation for p in parameters}
+    return spelled_out
+
+
+def check_outputs(table: Path | None, figure: Path | None, inputs: list[Any]) -> None:
+    from bicam.drawing import figure_format
+
+    for path, check_format in ((table, records_format), (figure, figure_format)):
+        if path:
+            check_format(path)
+            check_output(path, inputs)
+
+
+def photo_slice(text: str | None) -> slice:
+    if text is None:
+        return slice(None)
+    if not (found := re.fullmatch(r"([1-9]\d*)-(\d*)", text)):
+        raise BicamError(f"--photos takes a range such as 201-400, not {text!r}")
+    return slice(int(found[1]) - 1, int(found[2]) if found[2] else None)

@@ -1,0 +1,144 @@
+"""`bicam explain` and `bicam view`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from bicam import SAMPLE
+from bicam.cli.options import AsJson, Methods, ModelFlags, OneMethod, with_model
+from bicam.cli.output import progress_bar, say, say_json, say_model, status_after
+from bicam.errors import BicamError
+from bicam.files import check_output, unused_path
+
+if TYPE_CHECKING:
+    from bicam.explanation import Explanation
+
+Photos = Annotated[list[Path] | None, Argument(metavar="[IMAGE]...", help="Files or folders. [default: the bundled sample]")]
+MAX_PANELS = 100
+
+
+@with_model
+def explain(
+    flags: ModelFlags,
+    images: Photos = None,
+    classes: Annotated[list[str] | None, Option("--class", "-c", help="A class's name or index. Repeatable. [default: the predicted one]")] = None,
+    versus: Annotated[str | None, Option(help="Explain the difference to this class.")] = None,
+    top: Annotated[int | None, Option(min=1, help="Explain the k most likely classes.")] = None,
+    methods: Methods = None,
+    output: Annotated[Path, Option("--output", "-o", help="A folder for one figure per image; or one .png, .jpg, .pdf, .svg or .safetensors file.")] = Path(),
+    as_json: AsJson = False,
+) -> int:
+    """Draw what helps (red) and what hurts (blue) a class."""
+    from bicam.drawing import figure_format, save_figure
+    from bicam.explanation import Explanation, Question, explain_batch
+    from bicam.explanation.plotting import plot
+    from bicam.images import batches, list_images
+    from bicam.methods import DEFAULT, parse_method
+
+    parsed = [parse_method(method) for method in methods or [DEFAULT]]
+    paths = list_images(images or [SAMPLE])
+    top = 2 if not (images or classes or top or versus) else top  # The sample has two objects.
+    question = Question.of(1, None, classes[0] if classes == ["all"] else classes, top, versus)
+    one_file = bool(output.suffix) and not output.is_dir()
+    saving = one_file and output.suffix.lower() == ".safetensors"
+    if saving and len(parsed) > 1:
+        raise BicamError("a .safetensors file holds one method")
+    if one_file and not saving:
+        figure_format(output)
+        if len(paths) * len(classes or range(top or 1)) * len(parsed) > MAX_PANELS:
+            raise BicamError(f"one figure holds at most {MAX_PANELS} maps: give -o a folder")
+    check_output(output if one_file else unused_path(output, "bicam", ".png"), [*paths, flags.weights])
+    model = flags.load()
+
+    limit = MAX_PANELS if classes != ["all"] else 12
+    kept: list[list[Explanation]] = []
+    reports: list[dict[str, Any]] = []
+    failures: list[str] = []
+    with progress_bar("explaining") as progress:
+        for batch in batches(paths, model.require_preprocess, lambda image: model.batch_size(image, 4), failures=failures):
+            asked = question.repeated(len(batch.items))
+            results = [explain_batch(model, batch, asked, *method) for method in parsed]
+            if one_file:
+                kept.append(results)
+            for number, item in enumerate(batch.items):
+                each, path = [result[number] for result in results], output
+                if not one_file:
+                    path = unused_path(output, f"{Path(item.source or '').stem[:80]}-bicam", ".png")
+                    save_figure(plot(each, limit), path)
+                reports.append(_report(each, path))
+                progress(len(reports) + len(failures), len(paths))
+    if kept:
+        joined = [Explanation.join(parts) for parts in zip(*kept, strict=True)]
+        joined[0].save(output) if saving else save_figure(plot(joined, limit), output)
+
+    if as_json:
+        say_json({"model": model.name, "task": model.task, "preprocessing": model.preprocess, "images": reports, "failed": failures})
+    elif reports:
+        say_model(model)
+        for report in reports:
+            _say_report(report)
+    return status_after(failures)
+
+
+def _report(results: list["Explanation"], output: Path) -> dict[str, Any]:
+    first = results[0]
+    chances = first.probabilities[0]
+
+    def entry(index: int) -> dict[str, Any]:
+        return {"class": index, "label": first.names[index], "probability": float(chances[index])}
+
+    maps = [
+        entry(index)
+        | {
+            "versus": None if result.versus is None else int(result.versus[0]),
+            "method": result.method,
+            "settings": result.settings,
+            "fast_path": result.fast_path,
+            "pnr": pnr if result.signed else None,
+            "values": values,
+        }
+        for result in results
+        for index, pnr, values in zip(result.classes[0].tolist(), result.pnr[0].tolist(), result.values[0].tolist(), strict=True)
+    ]
+    best = chances.topk(min(5, len(chances))).indices.tolist()
+    return {"image": first.sources[0], "top": [*map(entry, best)], "maps": maps, "output": output}
+
+
+def _say_report(report: dict[str, Any]) -> None:
+    from bicam.labels import short
+
+    say()
+    say(report["image"])
+    for entry in report["top"]:
+        say(f"  {entry['probability']:6.1%}  {short(entry['label'], 40)} ({entry['class']})")
+    for entry in report["maps"][:12]:
+        pnr = "" if entry["pnr"] is None else f", PNR {entry['pnr']:.3g}"
+        say(f"  explained {short(entry['label'])}: {entry['method']}{' (fast path)' * entry['fast_path']}{pnr}")
+    say(f"  wrote {report['output']}")
+
+
+@with_model
+def view(
+    flags: ModelFlags,
+    images: Photos = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The HTML file. [default: report.html]")] = None,
+    method: OneMethod = "bicam+",
+) -> int:
+    """Write an interactive report of every class's map."""
+    from bicam.images import list_images
+    from bicam.viewer import view
+
+    paths = list_images(images or [SAMPLE])
+    output = output or unused_path(Path(), "report", ".html")
+    check_output(output, paths)
+    model = flags.load()
+    failures: list[str] = []
+    try:
+        with progress_bar("explaining") as progress:
+            view(model, paths, output, method=method, progress=progress, failures=failures)
+    finally:
+        status = status_after(failures)
+    say_model(model)
+    say(f"wrote {output}")
+    return status

@@ -1,0 +1,9 @@
+"""Which explanation to trust: the metrics, and running them over a dataset."""
+
+from bicam.evaluation.deletion import Faithfulness, faithfulness
+from bicam.evaluation.evaluating import evaluate
+from bicam.evaluation.regions import localization
+from bicam.evaluation.sanity import randomised, similarity
+from bicam.evaluation.tables import Evaluation
+
+__all__ = ["Evaluation", "Faithfulness", "evaluate", "faithfulness", "localization", "randomised", "similarity"]

@@ -1,0 +1,123 @@
+"""`bicam.evaluate`."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from tempfile import TemporaryDirectory
+
+from bicam.datasets import ClassMap, cases_of, match_classes, open_dataset, read_class_map
+from bicam.errors import BicamError, check_choice, check_count
+from bicam.evaluation.deletion import FILLS
+from bicam.evaluation.job import CONTROLS, METRICS, Item, Scoring
+from bicam.evaluation.tables import Evaluation, summarise
+from bicam.explanation import explain, model_layout
+from bicam.files import PathLike
+from bicam.methods import DEFAULT, parse_method
+from bicam.models import Source, load
+from bicam.runs import read_rows, run, shard_paths, storable
+
+
+def evaluate(
+    model: Source,
+    dataset: PathLike,
+    *,
+    methods: Sequence[str] | str = (DEFAULT,),
+    metrics: Sequence[str] | str | None = None,
+    split: str = "val",
+    photos: slice = slice(None),
+    limit: int | None = None,
+    steps: int | None = 14,
+    fill: str = "zero",
+    rank_pixels: bool = False,
+    side_by_side: bool = False,
+    class_map: ClassMap = None,
+    seed: int = 0,
+    output: PathLike | Callable[[str], PathLike] | None = None,
+    ray: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Evaluation:
+    """Compare methods, and three controls, on the true classes of a dataset.
+
+    Args:
+        methods: Names, each with any settings, as in "bicam:layers=4,temperature=1". The first
+            is the one that the others are compared with.
+        metrics: Of "faithfulness", "localization" and "sanity". By default the first, and the
+            second where the dataset has boxes or masks.
+        photos: Which of the split's photos to use.
+        limit: Use only the first so many cases: photos, or pairs on VOC and COCO.
+        steps: Removal steps per curve; None for one patch at a time.
+        fill: What replaces a removed patch: "zero", "black" or "blur".
+        rank_pixels: Remove the pixels of the upsampled map, not whole patches.
+        side_by_side: Join neighbouring photos of different classes, each the other's rival.
+        class_map: The model's class for each of the dataset's names, where they differ.
+        output: The run's folder. A later call with it goes on, and may add methods and photos.
+            A function is given a digest of the settings, and returns the folder.
+        ray: "local" or a cluster's address.
+    """
+    methods = [*dict.fromkeys([methods] if isinstance(methods, str) else methods)]
+    if not methods:
+        raise BicamError("methods is empty")
+    parsed = [parse_method(method) for method in methods]
+    check_choice("fill", fill, FILLS)
+    for name, value, least in (("limit", limit, 1), ("steps", steps, 2)):
+        if value is not None:
+            check_count(name, value, least)
+    data = open_dataset(dataset, split, masks=True)
+    annotated = data.samples[0].regions is not None
+    metrics = [metrics] if isinstance(metrics, str) else metrics or METRICS[: 1 + annotated]
+    for metric in metrics:
+        check_choice("metric", metric, METRICS)
+    if "localization" in metrics and not annotated:
+        raise BicamError(f"localization needs boxes or masks, and {dataset} has class folders")
+    if not (cases := cases_of(data, photos, side_by_side)[:limit]):
+        raise BicamError(f"the chosen photos of {dataset} give nothing to evaluate")
+
+    loaded = load(model)
+    blank = loaded.blank_input()
+    trial = explain(loaded, blank, method="bicam")
+    for name, _ in parsed:
+        model_layout(loaded, blank, name)
+    used = {case.target for case in cases}
+    matched = match_classes(sorted(data.names[i] for i in used), loaded.class_names(len(trial.names)), class_map)
+    job = Scoring(
+        loaded,
+        {index: matched[data.names[index]] for index in used},
+        tuple(trial.values.shape[2:]),
+        boxes=not data.multi_label,
+        steps=steps,
+        fill=fill,
+        rank_pixels=rank_pixels,
+        seed=seed,
+        batch_size=loaded.batch_size(blank),
+    )
+    names = [
+        storable(" ".join([*(str(s.path.relative_to(data.root)) for s in case.samples), data.names[case.target]]))
+        for case in cases
+    ]
+    items = {
+        f"{metric}|{method}|{name}": Item(metric, method, name, case)
+        for metric in metrics
+        for method in (*methods, *CONTROLS)
+        for name, case in zip(names, cases, strict=True)
+    }
+    settings = {
+        "job": "evaluate",
+        **loaded.identity(),
+        "task": loaded.task,
+        "labels": trial.names,
+        "dataset": storable(str(data.root.resolve())),
+        "class_map": read_class_map(class_map),
+        "steps": steps,
+        "fill": fill,
+        "rank_pixels": rank_pixels,
+        "seed": seed,
+    }
+    if callable(output):
+        output = output(hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8])
+    with TemporaryDirectory() if output is None else nullcontext(output) as folder:
+        outcome = run(folder, job, items, settings, ray, progress)
+        rows = [row for path in shard_paths(folder, "part") for row in read_rows([path]) if row["key"] in items]
+    only_correct = job.boxes and not side_by_side
+    failed = sorted(set(outcome.failed.values()))
+    return summarise(rows, metrics, [*methods, *CONTROLS], only_correct, failed, output)

@@ -1,0 +1,96 @@
+"""`bicam+`, this project's method: BiCAM's sum at BiCAM's cost, with four changes.
+
+    y = z_c - rivals * logsumexp of the other logits          (on a sigmoid head, y = z_c)
+    e[i, j] = V[j] . g(O)[i], under LibraGrad's rules for norms and gates
+    map[j] = sum over l, h, i of alpha[i, j] * (e[i, j] - centring * sum_k alpha[i, k] e[i, k])
+
+with `alpha = softmax(S / 2)` over the last two thirds of the layers, then lightly smoothed.
+
+`thorough` also lets the gradient through `V`, adds each token's input . gradient, and averages
+over four placements of the patch grid.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from bicam.errors import check_share, check_switch
+from bicam.methods._method import Method
+from bicam.methods.bicam import evidence, tempered, window
+from bicam.tracing import BALANCED, HELD_NORMS, Flow, Plan, Rules, Tracer
+
+TEMPERATURE = 2.0
+SHIFTS = ((0, 0), (-1, -1), (1, 0), (0, 1))
+"""Down and across, in thirds of a cell."""
+CLIP = 0.9
+
+
+def _resample(maps: Tensor, down: Sequence[float], across: Sequence[float]) -> Tensor:
+    """Mix each cell with its two neighbours along each axis. The edges repeat."""
+    for axis, (before, after) in ((-2, down), (-1, across)):
+        maps = maps.movedim(axis, -1)
+        padded = torch.cat([maps[..., :1], maps, maps[..., -1:]], dim=-1)
+        maps = (1 - before - after) * maps + before * padded[..., :-2] + after * padded[..., 2:]
+        maps = maps.movedim(-1, axis)
+    return maps
+
+
+def _shifted_view(tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, centring: float) -> Tensor:
+    """The two terms `[images, classes, 2, rows, cols]` of a shifted input, moved back."""
+    layout, inputs = tracer.layout, tracer.inputs
+    first = layout.depth - window(layout.depth)
+    cell = [layout.places[first].merged * s * n for s, n in zip(layout.patch_span, inputs.shape[2:], strict=True)]
+    down, across = pixels = [round(thirds * side / 3) for thirds, side in zip(shift, cell, strict=True)]
+    shifted = F.pad(inputs, (across, -across, down, -down), mode="replicate")
+    trace = tracer.trace(Plan(tempered(layout.rows, TEMPERATURE), Flow.VALUES, first, rules, True), shifted)
+    count = len(trace.layers)
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        tokens = trace.input_terms(gradients[count:])
+        return torch.stack([evidence(trace, gradients[:count], centring), tokens], dim=1)
+
+    at = [layer.output for layer in trace.layers] + [layer.input for layer in trace.layers]
+    maps = trace.maps(tracer.scores(trace.logits, rivals), read, at)
+    moved = [p / side for p, side in zip(pixels, cell, strict=True)]
+    return _resample(maps, *((max(-m, 0), max(m, 0)) for m in moved))
+
+
+def _thorough(tracer: Tracer, rules: Rules, rivals: float, centring: float) -> Tensor:
+    views = [_shifted_view(tracer, shift, rules, rivals, centring) for shift in SHIFTS]
+    attended, tokens = torch.stack(views).mean(0).unbind(2)
+    # A few background tokens serve as scratch space, and their terms dwarf the rest.
+    limit = tokens.abs().flatten(2).quantile(CLIP, dim=2)[..., None, None]
+    tokens = tokens.clamp(-limit, limit)
+    sizes = [term.abs().sum((2, 3), keepdim=True) for term in (attended, tokens)]
+    return (attended + tokens * sizes[0] / sizes[1].clamp(min=1e-30)) / 2
+
+
+def bicam_plus(
+    tracer: Tracer,
+    *,
+    thorough: bool = False,
+    balanced: bool = True,
+    rivals: float = 0.7,
+    centring: float = 0.5,
+    smoothing: float = 0.25,
+) -> Tensor:
+    layout = tracer.layout
+    rules = BALANCED if balanced else Rules() if layout.rows else HELD_NORMS
+    if thorough:
+        return _thorough(tracer, rules, rivals, centring)
+    trace = tracer.cut(tempered(layout.rows, TEMPERATURE), window(layout.depth), rules)
+    maps = trace.linear_maps(tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, centring))
+    return _resample(maps, *[(smoothing / 2, smoothing / 2)] * 2)
+
+
+METHOD = Method(
+    "bicam+",
+    bicam_plus,
+    signed=True,
+    memory=1,
+    linear=True,
+    checks=dict.fromkeys(("thorough", "balanced"), check_switch)
+    | dict.fromkeys(("rivals", "centring", "smoothing"), check_share),
+)

@@ -1,0 +1,152 @@
+"""Reading a scan: its summary, its rows as explanations, and its pictures."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, final
+
+import numpy as np
+import torch
+
+from bicam.errors import BicamError, noting
+from bicam.explanation import Explanation
+from bicam.files import PathLike
+from bicam.images import Geometry, read_photo, small_copy
+from bicam.labels import short
+from bicam.methods import DEFAULT, find_method
+from bicam.models import Source, load
+from bicam.runs import read_rows, read_settings, shard_paths
+from bicam.viewer import Report, view
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@final
+class ScanRun:
+    """The folder that `scan` wrote. It is read a shard at a time."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder, self.settings = Path(folder), read_settings(folder)
+        if self.settings.get("job") != "scan":
+            raise BicamError(f"{folder} is not the run of a scan")
+
+    def rows(self, *columns: str) -> Iterator[dict[str, Any]]:
+        """The explained images' rows, with these columns or with all."""
+        for path in shard_paths(self.folder, "part"):
+            yield from read_rows([path], list(columns) or None)
+
+    def summary(self) -> dict[str, Any]:
+        pairs = Counter((row["true_class"], row["predicted_class"]) for row in self.rows("true_class", "predicted_class"))
+        labelled = sum(count for (true, _), count in pairs.items() if true is not None)
+        wrong = Counter({pair: n for pair, n in pairs.items() if pair[0] not in (None, pair[1])})
+        names = self.settings["labels"]
+        return {
+            "images": pairs.total(),
+            "labelled": labelled,
+            "mistakes": wrong.total(),
+            "accuracy": 1 - wrong.total() / labelled if labelled else None,
+            "confusions": [
+                {"true": short(names[true]), "predicted": short(names[predicted]), "count": count}
+                for (true, predicted), count in wrong.most_common(5)
+            ],
+            "failed": [row["error"] for row in read_rows(shard_paths(self.folder, "failed"))],
+        }
+
+    def explanation(self, row: Mapping[str, Any] | PathLike) -> Explanation:
+        """From a row or its path: the predicted class's map and, for a mistake, the true class's.
+
+        The photo is read again. If it is gone, the maps are drawn on grey.
+        """
+        row = self._find(row) if isinstance(row, str | Path) else dict(row)  # type: ignore[arg-type]
+        if isinstance(row["error"], str):
+            raise BicamError(row["error"])
+        mistake = np.ndim(row["true_map"]) > 0
+        maps = [np.stack(row[name]) for name in ("map", "true_map")[: 1 + mistake]]
+        classes = [int(row[name]) for name in ("predicted_class", "true_class")[: 1 + mistake]]
+        geometry = Geometry.from_dict({k: np.asarray(v).tolist() for k, v in row["geometry"].items()})
+        photo = _grey(geometry.size)
+        with noting([]):
+            photo = small_copy(read_photo(row["path"]))
+        return Explanation(
+            values=torch.tensor(np.stack(maps), dtype=torch.float32)[None],
+            classes=torch.tensor([classes]),
+            logits=torch.tensor(np.array(row["logits"], np.float32))[None],
+            versus=None,
+            names=tuple(self.settings["labels"]),
+            method=self.settings["method"],
+            settings=self.settings["settings"],
+            signed=find_method(self.settings["method"]).signed,
+            fast_path=False,
+            model=f"sha256:{self.settings['weights'][:12]}",
+            task=self.settings["task"],
+            geometry=(geometry,),
+            photos=(photo,),
+            sources=(row["path"],),
+        )
+
+    def _find(self, path: PathLike) -> dict[str, Any]:
+        wanted = {str(path), str(Path(path).absolute()), str(Path(path).resolve())}
+        for shard in shard_paths(self.folder):
+            if any(row["path"] in wanted for row in read_rows([shard], ["path"])):
+                return next(row for row in read_rows([shard]) if row["path"] in wanted)
+        raise BicamError(f"{self.folder} has no row for {path}")
+
+    def mean_maps(self) -> dict[int, tuple[np.ndarray, int]]:
+        """Per true class (or predicted, where there is none), its mean map and image count.
+
+        Each map is first scaled to a mean magnitude of 1, so that every image counts alike.
+        """
+        totals: dict[int, Any] = defaultdict(float)
+        counts: Counter[int] = Counter()
+        shapes = set()
+        for row in self.rows("true_class", "predicted_class", "map", "true_map"):
+            index = row["predicted_class"] if row["true_class"] is None else row["true_class"]
+            values = np.array(row["true_map"] or row["map"], np.float32)
+            shapes.add(values.shape)
+            if len(shapes) > 1:
+                raise BicamError("mean maps need maps of one size: preprocess with a crop")
+            totals[index] += values / (np.abs(values).mean() or 1)
+            counts[index] += 1
+        return {index: (totals[index] / count, count) for index, count in sorted(counts.items())}
+
+    def plot_mean_maps(self, limit: int = 40) -> "Figure":
+        """The mean maps on one scale. Evidence that is always in one place stands out."""
+        from bicam.drawing import Panel, Row, draw_maps
+
+        if not (means := self.mean_maps()):
+            raise BicamError(f"{self.folder} holds no maps")
+        shown = sorted(heapq.nlargest(limit, means, key=lambda index: means[index][1]))
+        scale = max(float(np.abs(means[index][0]).max()) for index in shown) or 1.0
+        signed, shape = find_method(self.settings["method"]).signed, means[shown[0]][0].shape
+        panels = [
+            Panel(means[i][0], Geometry.whole(*shape), short(self.settings["labels"][i]), f"mean of {means[i][1]} images", signed, scale)
+            for i in shown
+        ]
+        note = f"The {limit} largest of {len(means)} classes." * (len(means) > limit)
+        return draw_maps([Row(_grey(shape), "", panels)], note, photos=False)
+
+    def report(
+        self,
+        model: Source,
+        output: PathLike | None = None,
+        limit: int = 24,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Report:
+        """The interactive report of the most confident mistakes."""
+        loaded = load(model)
+        if loaded.identity()["weights"] != self.settings["weights"]:
+            raise BicamError(f"{self.folder} was made with another model")
+        rows = self.rows("path", "true_class", "correct", "probability")
+        wrong = heapq.nlargest(limit, (r for r in rows if r["correct"] is False), key=lambda r: r["probability"])
+        if not wrong:
+            raise BicamError(f"{self.folder} has no mistakes to report")
+        paths, truth = ([row[name] for row in wrong] for name in ("path", "true_class"))
+        method = "bicam" if self.settings["method"] == "bicam" else DEFAULT
+        return view(loaded, paths, output, method=method, truth=truth, progress=progress)
+
+
+def _grey(shape: tuple[int, ...]) -> np.ndarray:
+    height, width = (max(1, round(224 * side / max(shape))) for side in shape)
+    return np.full((height, width, 3), 245, np.uint8)

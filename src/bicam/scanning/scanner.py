@@ -1,0 +1,165 @@
+"""`bicam.scan`."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, final
+
+import pyarrow as pa
+
+from bicam.datasets import ClassMap, match_classes, read_class_map, read_image_list
+from bicam.errors import BicamError
+from bicam.explanation import Explanation, Question, explain_batch, model_layout
+from bicam.files import PathLike
+from bicam.images import Prepared, find_images, prepare, stack
+from bicam.labels import Labels
+from bicam.methods import DEFAULT, find_method, parse_method
+from bicam.models import Model, Source, load
+from bicam.runs import Job, run, storable
+from bicam.scanning.results import ScanRun
+
+TOP = 5
+_FLOATS = pa.list_(pa.float32())
+
+
+@final
+@dataclass
+class Scanning(Job):
+    model: Model
+    method: str
+    settings: dict[str, Any]
+    batch_size: int
+
+    schema = pa.schema(
+        {
+            "path": pa.string(),
+            "true_class": pa.int32(),
+            "true_label": pa.string(),
+            "predicted_class": pa.int32(),
+            "predicted_label": pa.string(),
+            "probability": pa.float32(),
+            "correct": pa.bool_(),
+            "top_classes": pa.list_(pa.int32()),
+            "top_labels": pa.list_(pa.string()),
+            "top_probabilities": _FLOATS,
+            "logits": _FLOATS,
+            "map": pa.list_(_FLOATS),
+            "pnr": pa.float32(),
+            "true_map": pa.list_(_FLOATS),
+            "true_pnr": pa.float32(),
+            "geometry": pa.struct(
+                {"size": pa.list_(pa.int32()), "view": pa.list_(pa.float64()), "extent": pa.list_(pa.float64())}
+            ),
+            "error": pa.string(),
+        }
+    )
+
+    def read(self, item: tuple[Path, int | None]) -> tuple[Prepared, int | None]:
+        return prepare(item[0], self.model.require_preprocess, small=False), item[1]
+
+    def process(self, decoded: list[tuple[Prepared, int | None]]) -> list[dict[str, Any]]:
+        rows = []
+        for _, group in groupby(decoded, key=lambda entry: entry[0].input.shape):
+            items, truths = zip(*group, strict=True)
+            result = explain_batch(self.model, stack(items), Question(beside=[*truths]), self.method, self.settings)
+            rows += [_row(result[number], true) for number, true in enumerate(truths)]
+        return rows
+
+
+def _row(result: Explanation, true: int | None) -> dict[str, Any]:
+    predicted, chances = int(result.classes[0, 0]), result.probabilities[0]
+    best = chances.topk(min(TOP, len(chances)))
+    pnr = [value if result.signed else None for value in result.pnr[0].tolist()]
+    row = {
+        "predicted_class": predicted,
+        "predicted_label": result.names[predicted],
+        "probability": float(chances[predicted]),
+        "top_classes": best.indices.tolist(),
+        "top_labels": [result.names[index] for index in best.indices.tolist()],
+        "top_probabilities": best.values.tolist(),
+        "logits": result.logits[0].numpy(),
+        "map": result.values[0, 0].tolist(),
+        "pnr": pnr[0],
+        "geometry": asdict(result.geometry[0]),
+    }
+    if true is not None:
+        row |= {"true_class": true, "true_label": result.names[true], "correct": true == predicted}
+    if true not in (None, predicted):
+        row |= {"true_map": result.values[0, 1].tolist(), "true_pnr": pnr[1]}
+    return row
+
+
+def scan(
+    model: Source,
+    source: PathLike,
+    output: PathLike,
+    *,
+    method: str = DEFAULT,
+    class_map: ClassMap = None,
+    truth: bool = True,
+    ray: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> ScanRun:
+    """Explain every image of `source` into Parquet shards. The same call finishes a stopped run.
+
+    Args:
+        source: A folder, or a CSV with the columns `path` and, optionally, `label`.
+        output: The run's folder.
+        method: A name with any settings, as in "bicam:layers=4".
+        class_map: The model's class for each folder name or label, where they differ.
+        truth: Whether to take true classes from folder names or the label column.
+        ray: "local" or a cluster's address.
+    """
+    name, given = parse_method(method)
+    source, chosen, mapping = Path(source).resolve(), find_method(name), read_class_map(class_map)
+    images = dict.fromkeys(find_images(source)) if source.is_dir() else read_image_list(source)
+    if not images:
+        raise BicamError(f"there are no images in {source}")
+    loaded = load(model)
+    example = loaded.blank_input(any_shape=True)
+    labels = loaded.class_names(model_layout(loaded, example, name).classes)
+    if not truth:
+        classes: dict[Path, int | None] = dict.fromkeys(images)
+    elif source.is_dir():
+        classes = _by_folder([*images], source, labels, mapping)
+    else:
+        classes = _by_label(images, labels, mapping)
+    settings = {
+        "job": "scan",
+        **loaded.identity(),
+        "source": storable(str(source)),
+        "task": loaded.task,
+        "labels": labels.names,
+        "method": name,
+        "settings": chosen.settings(given),
+        "class_map": mapping,
+        "truth": truth,
+    }
+    job = Scanning(loaded, name, given, loaded.batch_size(example, chosen.memory))
+    items = {storable(str(path)): (path, true) for path, true in classes.items()}
+    run(output, job, items, settings, ray, progress)
+    return ScanRun(output)
+
+
+def _by_folder(paths: list[Path], root: Path, labels: Labels, mapping: dict[str, Any]) -> dict[Path, int | None]:
+    """The nearest folder that names a class. Either all folders of images do, or none."""
+
+    def name_of(folder: Path) -> str | None:
+        names = folder.relative_to(root).parts[::-1]
+        return next((name for name in names if name in mapping or labels.matches(name)), None)
+
+    names = {folder: name_of(folder) for folder in {path.parent for path in paths} - {root}}
+    if not any(names.values()):
+        return dict.fromkeys(paths)
+    names = {folder: name or folder.name for folder, name in names.items()}
+    matched = match_classes(sorted(filter(None, names.values())), labels, mapping)
+    return {path: matched.get(names.get(path.parent) or "") for path in paths}
+
+
+def _by_label(images: dict[Path, str | None], labels: Labels, mapping: dict[str, Any]) -> dict[Path, int | None]:
+    """A label is a class's name or, failing that, its index."""
+    names = sorted(set(filter(None, images.values())))
+    indices = {name: name for name in names if name.isdecimal()}
+    matched = match_classes(names, labels, indices | mapping)
+    return {path: matched.get(name or "") for path, name in images.items()}

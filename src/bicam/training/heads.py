@@ -1,0 +1,73 @@
+"""Training a classifier: a new head on frozen features, the whole model, or TS-CAM."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bicam.models import Model
+from bicam.statistics import average_precision
+from bicam.training.data import Photos
+from bicam.training.loop import Trainer
+
+HEAD_EPOCHS, HEAD_RATE = 50, 1e-3
+
+
+def class_loss(logits: Tensor, truth: Tensor, multi_label: bool) -> Tensor:
+    if multi_label:
+        return F.binary_cross_entropy_with_logits(logits.float(), truth, reduction="none").sum(1).mean()
+    return F.cross_entropy(logits.float(), truth)
+
+
+def fit_head(trainer: Trainer, photos: Photos, heads: list[nn.Linear], epochs: int, rate: float) -> None:
+    """The backbone runs once per photo. The head is fitted on standardised features."""
+    seen: list[Tensor] = []
+    features, truths = [], []
+    with ExitStack() as hooks, trainer.autocast():
+        for head in heads:
+            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+        for inputs, truth in photos.in_order(trainer.batch_size):
+            photos.model.predict(inputs)
+            features.append(torch.cat(seen, dim=1).float())
+            truths.append(truth)
+            seen.clear()
+            trainer.progress(len(features), -(-len(photos) // trainer.batch_size), "features")
+    x, y = torch.cat(features), torch.cat(truths)
+    mean, scale = x.mean(0), x.var(0, correction=0).mean().sqrt().clamp(min=1e-12)
+    x = (x - mean) / scale
+
+    probe = nn.Linear(x.shape[1], y.shape[1], device=x.device)
+    nn.init.zeros_(probe.weight)
+    probe.bias.data = ((y.sum(0) + 0.5) / (len(y) + 1)).logit() * photos.multi_label
+
+    def batches(order: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        return ((x[indices], y[indices]) for indices in order)
+
+    def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+        return class_loss(probe(batch[0]), batch[1], photos.multi_label)
+
+    trainer.fit("head", [(probe, rate)], len(x), batches, loss, epochs)
+    weight = probe.weight / scale
+    # The model averages its heads, so each takes its part of the weight times their number.
+    for head, part in zip(heads, weight.split([h.in_features for h in heads], dim=1), strict=True):
+        head.weight.data = (part * len(heads)).contiguous()
+        head.bias.data = probe.bias - weight @ mean
+
+
+def fit_whole(trainer: Trainer, photos: Photos, groups: list[tuple[nn.Module, float]], epochs: int) -> None:
+    def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
+        return class_loss(photos.model(batch[0]), batch[1], photos.multi_label)
+
+    trainer.fit("model", groups, len(photos), photos.batches, loss, epochs)
+
+
+def held_out_score(trainer: Trainer, model: Model, photos: Photos) -> dict[str, float]:
+    with trainer.autocast():
+        pairs = [(model.predict(x).cpu(), y.cpu()) for x, y in photos.in_order(trainer.batch_size)]
+    logits, truth = map(torch.cat, zip(*pairs, strict=True))
+    if not photos.multi_label:
+        return {"accuracy": float((logits.argmax(1) == truth.argmax(1)).double().mean())}
+    each = [average_precision(z.numpy(), y.numpy()) for z, y in zip(logits.T, truth.T, strict=True) if y.any()]
+    return {"mAP": sum(each) / max(len(each), 1)}

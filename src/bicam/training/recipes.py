@@ -1,0 +1,127 @@
+"""`bicam.train`."""
+
+import copy
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bicam.errors import BicamError, check_choice, check_count, check_positive
+from bicam.files import PathLike, is_path, owning
+from bicam.labels import described
+from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Source, trained
+from bicam.models.loading import open_model
+from bicam.models.networks import TsCam, VitShapley, tokens
+from bicam.models.registry import library_model
+from bicam.tracing import layout_of
+from bicam.training.data import Photos, split_photos
+from bicam.training.heads import HEAD_EPOCHS, HEAD_RATE, fit_head, fit_whole, held_out_score
+from bicam.training.loop import CHECKPOINTS, Progress, Trainer
+from bicam.training.shapley import fit_shapley
+
+KINDS = ("head", "tscam", "shapley")
+EPOCHS, RATE = 5, 1e-4
+
+
+def train(
+    kind: str,
+    model: Source,
+    data: PathLike,
+    output: PathLike,
+    *,
+    epochs: int | None = None,
+    finetune: bool = False,
+    learning_rate: float | None = None,
+    batch_size: int = 16,
+    mixed_precision: bool = False,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Train on a copy of `model`, and save a folder that `bicam.load` opens.
+
+    The same call goes on from the last finished epoch. It returns the held-out accuracy or mAP.
+
+    Args:
+        kind: "head", "tscam" or "shapley".
+        data: Class folders, ImageNet, VOC or COCO.
+        epochs: By default 50 for a head on a frozen backbone, and otherwise 5.
+        finetune: For "head", go on to train the whole model.
+        learning_rate: By default 1e-3 for a head on a frozen backbone, and otherwise 1e-4.
+        mixed_precision: Compute in bfloat16. The weights stay in float32.
+        progress: Called with the steps done, their total and the stage's name.
+    """
+    check_choice("kind", kind, KINDS)
+    if finetune and kind != "head":
+        raise BicamError(f"finetune is an option of head, not of {kind}")
+    probing = kind == "head" and not finetune
+    epochs = (HEAD_EPOCHS if probing else EPOCHS) if epochs is None else epochs
+    rate = (HEAD_RATE if probing else RATE) if learning_rate is None else learning_rate
+    check_count("epochs", epochs)
+    check_count("batch_size", batch_size)
+    check_count("seed", seed, least=0)
+    check_positive("learning_rate", rate)
+    folder = Path(output)
+    if folder.is_dir() and any(not p.name.startswith(".") for p in folder.iterdir()):
+        if trained.is_trained(folder) or not any(folder.glob(CHECKPOINTS)):
+            raise BicamError(f"{folder} is not empty: give a new folder")
+
+    source = open_model(model, headless=True)
+    loaded = replace(source, module=source.module if is_path(model) else copy.deepcopy(source.module))
+    library = library_model(loaded.module)
+    if not library or library[1] is not loaded.module:
+        raise BicamError("training needs a plain timm, transformers or torchvision model")
+    adapter, device = library[0], loaded.device
+    loaded.module.float().eval().requires_grad_(False)
+    loaded.require_preprocess()
+    photos, held_out = split_photos(loaded, data)
+    settings = {"kind": kind, "data": str(Path(data).resolve()), "photos": len(photos), "classes": photos.names}
+    settings |= {"epochs": epochs, "finetune": finetune, "rate": rate, "batch_size": batch_size, "seed": seed}
+
+    start = time.monotonic()
+    with owning(folder), torch.random.fork_rng([]), torch.inference_mode(False):
+        torch.manual_seed(seed)
+        settings |= _backbone_identity(loaded, adapter)
+        trainer = Trainer(folder, settings, device, mixed_precision, seed, batch_size, progress or (lambda *_: None))
+        adapter.reset_head(loaded.module, len(photos.names))
+        loaded.module.to(device).eval()
+        loaded.labels = tuple(map(described, photos.names))
+        loaded.task = MULTI_LABEL if photos.multi_label else SINGLE_LABEL
+        shape = None if kind == "head" else _token_shape(loaded, photos)
+        if kind != "tscam":
+            plan = (epochs, rate) if probing else (HEAD_EPOCHS, HEAD_RATE)
+            fit_head(trainer, photos, adapter.heads(loaded.module), *plan)
+        if finetune:
+            fit_whole(trainer, photos, [(loaded.module, rate)], epochs)
+        elif shape and kind == "tscam":
+            loaded.module = cam = TsCam(loaded.module, **shape).to(device)
+            fit_whole(trainer, photos, [(cam.backbone, rate), (cam.head, 10 * rate)], epochs)
+        elif shape:
+            loaded.module = network = VitShapley(loaded.module, **shape).to(device).eval()
+            fit_shapley(trainer, photos, network, epochs, rate)
+        report: dict[str, Any] = held_out_score(trainer, loaded, held_out)
+        report |= {"train_photos": len(photos), "held_out_photos": len(held_out), "epochs": epochs}
+        report |= {"task": loaded.task, "seconds": round(time.monotonic() - start)}
+        trained.store(folder, loaded, report)
+        for checkpoint in folder.glob(CHECKPOINTS):
+            checkpoint.unlink()
+    return report
+
+
+def _backbone_identity(model: Model, adapter: Any) -> dict[str, Any]:
+    """A backbone's head is drawn anew at each load, so it must not enter the fingerprint."""
+    for head in adapter.heads(model.module):
+        for parameter in head.parameters():
+            parameter.zero_()
+    return model.identity()
+
+
+def _token_shape(model: Model, photos: Photos) -> dict[str, Any]:
+    blank = model.place(model.blank_input()[None])
+    with model.frozen() as modules:
+        place = layout_of(model, modules, blank).places[0]
+        if not place.prefix:
+            raise BicamError(f"TS-CAM and ViT-Shapley need a class token, and {model.name} has none")
+        width = tokens(model.module, blank).shape[-1]
+    return {"width": width, "classes": len(photos.names), "grid": list(place.grid)}
