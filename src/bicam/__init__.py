@@ -16,7 +16,26 @@ if TYPE_CHECKING:
     from bicam.images import Preprocess
     from bicam.models import Model, load
 
-__all__ = ["SAMPLE", "BicamError", "Detector", "Explanation", "Model", "Preprocess", "ScanRun", "attack", "evaluate", "explain", "faithfulness", "load", "localization", "randomised", "scan", "similarity", "train", "view"]
+__all__ = [
+    "SAMPLE",
+    "BicamError",
+    "Detector",
+    "Explanation",
+    "Model",
+    "Preprocess",
+    "ScanRun",
+    "attack",
+    "evaluate",
+    "explain",
+    "faithfulness",
+    "load",
+    "localization",
+    "randomised",
+    "scan",
+    "similarity",
+    "train",
+    "view",
+]
 
 SAMPLE = Path(__file__).with_name("sample.jpg")
 """A cat (by Stefan van der Walt) beside an espresso (by Rachel Michetti), both CC0."""

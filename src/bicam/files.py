@@ -86,7 +86,9 @@ def save_records(path: PathLike, records: Sequence[Mapping[str, Any]]) -> None:
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in records for key in row)))
     writer.writeheader()
     for row in records:
-        risky = [k for k, v in row.items() if isinstance(v, str) and v.startswith(tuple("=+-@\t\r"))]
+        risky = [
+            k for k, v in row.items() if isinstance(v, str) and v.startswith(tuple("=+-@\t\r"))
+        ]
         writer.writerow({**row, **{key: f"'{row[key]}" for key in risky}})
     write_bytes(path, text.getvalue().encode(errors="backslashreplace"))
 

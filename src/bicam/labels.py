@@ -25,7 +25,9 @@ def read_labels(source: PathLike | Iterable[str] | Mapping[Any, str]) -> tuple[s
                 return read_labels(json.loads(text))
         names = [line.strip() for line in text.rstrip().split("\n")]
         if "" in names:
-            raise BicamError(f"line {names.index('') + 1} of {source} is blank: give one label a line")
+            raise BicamError(
+                f"line {names.index('') + 1} of {source} is blank: give one label a line"
+            )
         return tuple(names)
     if isinstance(source, Mapping):
         by_index = {str(key): name for key, name in source.items()}
@@ -86,7 +88,9 @@ class Labels:
         """ImageNet's ids and synonyms, if these are ImageNet's classes in its order."""
         if len(self.names) == 1000:
             full = [f"{key} {words}" for key, words in imagenet().items()]
-            agree = sum(bool(_spellings(a) & _spellings(b)) for a, b in zip(self.names, full, strict=True))
+            agree = sum(
+                bool(_spellings(a) & _spellings(b)) for a, b in zip(self.names, full, strict=True)
+            )
             if agree >= 950:
                 return Labels(full)
         return Labels(())
@@ -106,7 +110,9 @@ class Labels:
             if len(found) == 1:
                 return found[0]
             if found:
-                raise BicamError(f"class {wanted!r} is ambiguous; give an index: {self._list(found)}")
+                raise BicamError(
+                    f"class {wanted!r} is ambiguous; give an index: {self._list(found)}"
+                )
             if not wanted.strip().isdecimal():
                 raise BicamError(f"unknown class {wanted!r}; candidates: {self._closest(wanted)}")
             wanted = int(wanted)

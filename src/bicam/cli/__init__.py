@@ -16,8 +16,19 @@ _STYLE = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_
 
 
 def build() -> typer.Typer:
-    app = typer.Typer(help="See what helps and what hurts a vision transformer's prediction.", context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)  # type: ignore[arg-type]
-    for command in (pictures.explain, pictures.view, datasets.scan, datasets.evaluate, datasets.train, adversarial.attack):
+    app = typer.Typer(
+        help="See what helps and what hurts a vision transformer's prediction.",
+        context_settings={"help_option_names": ["-h", "--help"]},
+        **_STYLE,
+    )  # type: ignore[arg-type]
+    for command in (
+        pictures.explain,
+        pictures.view,
+        datasets.scan,
+        datasets.evaluate,
+        datasets.train,
+        adversarial.attack,
+    ):
         app.command()(command)
     detect = typer.Typer(help="Screen images for adversarial changes.", **_STYLE)  # type: ignore[arg-type]
     for command in (adversarial.fit, adversarial.score, adversarial.benchmark):

@@ -5,7 +5,19 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from bicam.cli.options import AsJson, ClassMap, ModelFlags, OneMethod, PhotoRange, Seed, Split, Table, check_outputs, photo_slice, with_model
+from bicam.cli.options import (
+    AsJson,
+    ClassMap,
+    ModelFlags,
+    OneMethod,
+    PhotoRange,
+    Seed,
+    Split,
+    Table,
+    check_outputs,
+    photo_slice,
+    with_model,
+)
 from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
 from bicam.files import check_output, save_records, unused_path
 
@@ -16,9 +28,13 @@ Photos = Annotated[list[Path], Argument(metavar="IMAGE...", help="Files or folde
 def attack(
     flags: ModelFlags,
     images: Photos,
-    output: Annotated[Path, Option("--output", "-o", help="A folder for the images and figures.")] = Path(),
+    output: Annotated[
+        Path, Option("--output", "-o", help="A folder for the images and figures.")
+    ] = Path(),
     kind: Annotated[str, Option("--attack", help="pgd, cw or mi-fgsm.")] = "pgd",
-    budget: Annotated[int, Option(min=1, max=255, help="The most that pgd and mi-fgsm change a pixel, of 255.")] = 8,
+    budget: Annotated[
+        int, Option(min=1, max=255, help="The most that pgd and mi-fgsm change a pixel, of 255.")
+    ] = 8,
     steps: Annotated[int | None, Option(min=1, help="[default: 10, and 50 for cw]")] = None,
     method: OneMethod = "bicam+",
     seed: Seed = 0,
@@ -38,23 +54,37 @@ def attack(
     reports: list[dict[str, Any]] = []
     failures: list[str] = []
     with progress_bar("attacking") as progress:
-        for result in attack_each(model, paths, kind, budget=budget, steps=steps, seed=seed, failures=failures):
+        for result in attack_each(
+            model, paths, kind, budget=budget, steps=steps, seed=seed, failures=failures
+        ):
             if not result.fooled:
-                failures.append(f"{result.source}: {kind} did not change the prediction; raise --budget or --steps")
+                failures.append(
+                    f"{result.source}: {kind} did not change the prediction; raise --budget or --steps"
+                )
                 continue
             image = unused_path(output, f"{Path(result.source or '').stem[:80]}-{kind}", ".png")
             figure = unused_path(output, f"{image.stem}-bicam", ".png")
             drawn = result.plot(model, method=name, **settings)
             result.save(image)
             save_figure(drawn, figure)
-            reports.append({"image": result.source, "before": result.before, "after": result.after, "output": image, "figure": figure})
+            reports.append(
+                {
+                    "image": result.source,
+                    "before": result.before,
+                    "after": result.after,
+                    "output": image,
+                    "figure": figure,
+                }
+            )
             progress(len(reports) + len(failures), len(paths))
     say_model(model, as_json)
     if as_json:
         say_json(reports)
     else:
         for r in reports:
-            say(f"{r['image']}: {short(r['before'])} -> {short(r['after'])}; wrote {r['output']}, {r['figure']}")
+            say(
+                f"{r['image']}: {short(r['before'])} -> {short(r['after'])}; wrote {r['output']}, {r['figure']}"
+            )
     return status_after(failures)
 
 
@@ -75,10 +105,14 @@ def fit(
     model = flags.load()
     failures: list[str] = []
     with progress_bar("fitting") as progress:
-        detector = Detector.fit(model, paths, false_alarm_rate=false_alarm_rate, progress=progress, failures=failures)
+        detector = Detector.fit(
+            model, paths, false_alarm_rate=false_alarm_rate, progress=progress, failures=failures
+        )
     detector.save(output)
     say_model(model)
-    say(f"threshold {detector.threshold:.3f} for {false_alarm_rate:.1%} false alarms, from {len(paths) - len(failures)} images")
+    say(
+        f"threshold {detector.threshold:.3f} for {false_alarm_rate:.1%} false alarms, from {len(paths) - len(failures)} images"
+    )
     say(f"wrote {output}")
     return status_after(failures)
 
@@ -112,8 +146,12 @@ def score(
         say_json(records)
     else:
         for record in records:
-            say(f"{record['score']:8.3f}  {'FLAGGED' if record['flagged'] else 'ok':7}  {record['image']}")
-        say(f"{sum(bool(r['flagged']) for r in records)} of {len(records)} are above the threshold {screen.threshold:.3f}")
+            say(
+                f"{record['score']:8.3f}  {'FLAGGED' if record['flagged'] else 'ok':7}  {record['image']}"
+            )
+        say(
+            f"{sum(bool(r['flagged']) for r in records)} of {len(records)} are above the threshold {screen.threshold:.3f}"
+        )
     return status_after(failures)
 
 
@@ -121,12 +159,25 @@ def score(
 def benchmark(
     flags: ModelFlags,
     dataset: Annotated[Path, Argument(help="ImageNet, VOC, COCO or class folders.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="RUN", help="A folder that caches the attacked images.")],
-    detector: Annotated[Path | None, Option("--detector", "-d", help="Without one, only the paper's PNR table is made.")] = None,
-    attacks: Annotated[list[str] | None, Option("--attack", help="pgd, cw, mi-fgsm or adaptive, with any budget, as in pgd:2. Repeatable. [default: the first three]")] = None,
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="RUN", help="A folder that caches the attacked images."),
+    ],
+    detector: Annotated[
+        Path | None, Option("--detector", "-d", help="From bicam detect fit, on other photos.")
+    ] = None,
+    attacks: Annotated[
+        list[str] | None,
+        Option(
+            "--attack",
+            help="pgd, cw, mi-fgsm or adaptive, with any budget, as in pgd:2. Repeatable. [default: the first three]",
+        ),
+    ] = None,
     split: Split = "val",
     photos: PhotoRange = None,
-    limit: Annotated[int | None, Option(min=1, help="Attack only so many correctly classified photos.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Attack only so many correctly classified photos.")
+    ] = None,
     class_map: ClassMap = None,
     table: Table = None,
     plot: Annotated[Path | None, Option(help="Draw the ROC curves to this file.")] = None,
@@ -141,9 +192,23 @@ def benchmark(
     chosen, model = photo_slice(photos), flags.load()
     screen = Detector.load(detector, model) if detector else None
     with progress_bar("benchmarking") as progress:
-        result = benchmark(model, dataset, output, detector=screen, attacks=attacks, split=split, photos=chosen, limit=limit, class_map=class_map, seed=seed, progress=progress)
+        result = benchmark(
+            model,
+            dataset,
+            output,
+            detector=screen,
+            attacks=attacks,
+            split=split,
+            photos=chosen,
+            limit=limit,
+            class_map=class_map,
+            seed=seed,
+            progress=progress,
+        )
     if table:
-        save_records(table, [{"table": name} | row for name, rows in result.tables.items() for row in rows])
+        save_records(
+            table, [{"table": name} | row for name, rows in result.tables.items() for row in rows]
+        )
     if plot:
         save_figure(result.plot(), plot)
     say_model(model, as_json)
@@ -152,6 +217,9 @@ def benchmark(
     else:
         for title, rows in result.tables.items():
             say(title)
-            say_table(list(rows[0]), ([f"{v:.3f}" if isinstance(v, float) else v for v in row.values()] for row in rows))
+            say_table(
+                list(rows[0]),
+                ([f"{v:.3f}" if isinstance(v, float) else v for v in row.values()] for row in rows),
+            )
             say()
     return status_after(result.failed)

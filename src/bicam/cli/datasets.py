@@ -7,7 +7,21 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from bicam.cli.options import AsJson, ClassMap, Methods, ModelFlags, OneMethod, PhotoRange, Ray, Seed, Split, Table, check_outputs, photo_slice, with_model
+from bicam.cli.options import (
+    AsJson,
+    ClassMap,
+    Methods,
+    ModelFlags,
+    OneMethod,
+    PhotoRange,
+    Ray,
+    Seed,
+    Split,
+    Table,
+    check_outputs,
+    photo_slice,
+    with_model,
+)
 from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
 from bicam.errors import check_choice
 from bicam.files import check_output
@@ -16,13 +30,25 @@ from bicam.files import check_output
 @with_model
 def scan(
     flags: ModelFlags,
-    source: Annotated[Path, Argument(metavar="FOLDER", help="A folder, or a CSV with the columns path and, optionally, label.")],
+    source: Annotated[
+        Path,
+        Argument(
+            metavar="FOLDER",
+            help="A folder, or a CSV with the columns path and, optionally, label.",
+        ),
+    ],
     output: Annotated[Path, Option("--output", "-o", metavar="RUN", help="The run's folder.")],
     method: OneMethod = "bicam+",
     class_map: ClassMap = None,
-    truth: Annotated[bool, Option(help="Take true classes from folder names or the label column.")] = True,
-    report: Annotated[Path | None, Option(help="Write an HTML report of the most confident mistakes.")] = None,
-    mean_maps: Annotated[Path | None, Option(help="Draw each class's mean map to this file.")] = None,
+    truth: Annotated[
+        bool, Option(help="Take true classes from folder names or the label column.")
+    ] = True,
+    report: Annotated[
+        Path | None, Option(help="Write an HTML report of the most confident mistakes.")
+    ] = None,
+    mean_maps: Annotated[
+        Path | None, Option(help="Draw each class's mean map to this file.")
+    ] = None,
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> int:
@@ -35,7 +61,16 @@ def scan(
         check_output(report, [source, class_map])
     model = flags.load()
     with progress_bar("scanning") as progress:
-        run = scan(model, source, output, method=method, class_map=class_map, truth=truth, ray=ray, progress=progress)
+        run = scan(
+            model,
+            source,
+            output,
+            method=method,
+            class_map=class_map,
+            truth=truth,
+            ray=ray,
+            progress=progress,
+        )
     summary = run.summary()
     written = [output]
     if mean_maps and summary["images"]:
@@ -51,7 +86,9 @@ def scan(
         return status_after(summary["failed"])
     say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
     if summary["labelled"]:
-        say(f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy {summary['accuracy']:.1%}")
+        say(
+            f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy {summary['accuracy']:.1%}"
+        )
     else:
         say("no true classes: no label or folder name is one of the model's (see --class-map)")
     for mix in summary["confusions"]:
@@ -67,16 +104,38 @@ def evaluate(
     flags: ModelFlags,
     dataset: Annotated[Path, Argument(help="ImageNet, VOC, COCO or class folders.")],
     methods: Methods = None,
-    metrics: Annotated[list[str] | None, Option("--metric", help="faithfulness, localization or sanity. Repeatable. [default: the first two]")] = None,
+    metrics: Annotated[
+        list[str] | None,
+        Option(
+            "--metric",
+            help="faithfulness, localization or sanity. Repeatable. [default: the first two]",
+        ),
+    ] = None,
     split: Split = "val",
     photos: PhotoRange = None,
-    limit: Annotated[int | None, Option(min=1, help="Only the first so many photos, or pairs on VOC and COCO.")] = None,
-    steps: Annotated[int, Option(min=0, help="Removal steps per curve; 0 for one patch at a time.")] = 14,
+    limit: Annotated[
+        int | None, Option(min=1, help="Only the first so many photos, or pairs on VOC and COCO.")
+    ] = None,
+    steps: Annotated[
+        int, Option(min=0, help="Removal steps per curve; 0 for one patch at a time.")
+    ] = 14,
     fill: Annotated[str, Option(help="What replaces a patch: zero, black or blur.")] = "zero",
-    rank_pixels: Annotated[bool, Option("--rank-pixels", help="Remove pixels, not patches.")] = False,
-    side_by_side: Annotated[bool, Option("--side-by-side", help="Join photos in twos, each the other's rival.")] = False,
+    rank_pixels: Annotated[
+        bool, Option("--rank-pixels", help="Remove pixels, not patches.")
+    ] = False,
+    side_by_side: Annotated[
+        bool, Option("--side-by-side", help="Join photos in twos, each the other's rival.")
+    ] = False,
     class_map: ClassMap = None,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="RUN", help="The run's folder, to go on from later. [default: one under runs/]")] = None,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="RUN",
+            help="The run's folder, to go on from later. [default: one under runs/]",
+        ),
+    ] = None,
     table: Table = None,
     plot: Annotated[Path | None, Option(help="Draw the faithfulness curves to this file.")] = None,
     seed: Seed = 0,
@@ -92,8 +151,22 @@ def evaluate(
     chosen, model = photo_slice(photos), flags.load()
     with progress_bar("evaluating") as progress:
         result = evaluate(
-            model, dataset, methods=methods or [DEFAULT], metrics=metrics, split=split, photos=chosen, limit=limit, steps=steps or None, fill=fill, rank_pixels=rank_pixels, side_by_side=side_by_side, class_map=class_map, seed=seed,
-            output=output or (lambda digest: Path("runs", f"evaluate-{digest}")), ray=ray, progress=progress,
+            model,
+            dataset,
+            methods=methods or [DEFAULT],
+            metrics=metrics,
+            split=split,
+            photos=chosen,
+            limit=limit,
+            steps=steps or None,
+            fill=fill,
+            rank_pixels=rank_pixels,
+            side_by_side=side_by_side,
+            class_map=class_map,
+            seed=seed,
+            output=output or (lambda digest: Path("runs", f"evaluate-{digest}")),
+            ray=ray,
+            progress=progress,
         )
     say_model(model, as_json)
     if as_json:
@@ -114,7 +187,9 @@ def _say_metric(metric: str, records: list[dict[str, Any]]) -> None:
     def cell(record: dict[str, Any] | None, value: str, margin: str, sign: str = "") -> str:
         if record is None or record[value] is None:
             return "-"
-        return f"{record[value]:{sign}.3f}" + ("" if record[margin] is None else f" ±{record[margin]:.3f}")
+        return f"{record[value]:{sign}.3f}" + (
+            "" if record[margin] is None else f" ±{record[margin]:.3f}"
+        )
 
     methods, scores = (list(dict.fromkeys(r[key] for r in records)) for key in ("method", "score"))
     found = {(record["method"], record["score"]): record for record in records}
@@ -122,7 +197,9 @@ def _say_metric(metric: str, records: list[dict[str, Any]]) -> None:
     for start in range(0, len(scores), 5):
         some = scores[start : start + 5]
         rows = [[m, *(cell(found.get((m, s)), "mean", "margin") for s in some)] for m in methods]
-        main = next((s for s in ("faithfulness", "iou", "pointing", "negative_iou") if s in some), some[-1])
+        main = next(
+            (s for s in ("faithfulness", "iou", "pointing", "negative_iou") if s in some), some[-1]
+        )
         for row in rows:
             row.append(cell(found.get((row[0], main)), "difference", "difference_margin", "+"))
         say_table(["method", *some, f"{main} - first (paired)"], rows)
@@ -135,9 +212,15 @@ def train(
     kind: Annotated[str, Argument(metavar="head|tscam|shapley")],
     data: Annotated[Path, Option(help="Class folders, ImageNet, VOC or COCO.")],
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the model.")],
-    epochs: Annotated[int | None, Option(min=1, help="[default: 50 on a frozen backbone, else 5]")] = None,
-    finetune: Annotated[bool, Option("--finetune", help="With head, train the whole model.")] = False,
-    learning_rate: Annotated[float | None, Option(help="[default: 1e-3 on a frozen backbone, else 1e-4]")] = None,
+    epochs: Annotated[
+        int | None, Option(min=1, help="[default: 50 on a frozen backbone, else 5]")
+    ] = None,
+    finetune: Annotated[
+        bool, Option("--finetune", help="With head, train the whole model.")
+    ] = False,
+    learning_rate: Annotated[
+        float | None, Option(help="[default: 1e-3 on a frozen backbone, else 1e-4]")
+    ] = None,
     batch_size: Annotated[int, Option(min=1, help="Photos per step.")] = 16,
     seed: Seed = 0,
     as_json: AsJson = False,
@@ -149,10 +232,24 @@ def train(
     check_choice("--dtype", flags.dtype or "float32", ("float32", "bfloat16"))
     model = replace(flags, dtype=None).load(headless=True)
     with progress_bar("training") as progress:
-        report = train(kind, model, data, output, epochs=epochs, finetune=finetune, learning_rate=learning_rate, batch_size=batch_size, mixed_precision=flags.dtype == "bfloat16", seed=seed, progress=progress)
+        report = train(
+            kind,
+            model,
+            data,
+            output,
+            epochs=epochs,
+            finetune=finetune,
+            learning_rate=learning_rate,
+            batch_size=batch_size,
+            mixed_precision=flags.dtype == "bfloat16",
+            seed=seed,
+            progress=progress,
+        )
     say_model(replace(model, task=report["task"]), as_json)
     if as_json:
         return say_json(report)
     score = "mAP" if "mAP" in report else "accuracy"
-    say(f"{score} {report[score]:.3f} on {report['held_out_photos']} held-out photos, after {report['epochs']} epochs on {report['train_photos']} ({report['seconds']} s)")
+    say(
+        f"{score} {report[score]:.3f} on {report['held_out_photos']} held-out photos, after {report['epochs']} epochs on {report['train_photos']} ({report['seconds']} s)"
+    )
     say(f"wrote {output}")

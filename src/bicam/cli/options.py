@@ -21,23 +21,46 @@ DEFAULT_MODEL = "google/vit-base-patch16-224"
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(min=0, help="The seed of everything random.")]
 OneMethod = Annotated[str, Option(help="A method, with any settings, as in bicam:layers=4.")]
-Methods = Annotated[list[str] | None, Option("--method", help="A method, with any settings, as in bicam:layers=4. Repeatable. [default: bicam+]")]
-Ray = Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray: locally, or on this cluster.")]
-ClassMap = Annotated[Path | None, Option(help="A CSV with the columns name,class: the model's class for each folder or label.")]
+Methods = Annotated[
+    list[str] | None,
+    Option(
+        "--method",
+        help="A method, with any settings, as in bicam:layers=4. Repeatable. [default: bicam+]",
+    ),
+]
+Ray = Annotated[
+    str | None, Option(metavar="[ADDRESS]", help="Run on Ray: locally, or on this cluster.")
+]
+ClassMap = Annotated[
+    Path | None,
+    Option(help="A CSV with the columns name,class: the model's class for each folder or label."),
+]
 Table = Annotated[Path | None, Option(help="Also write the table as .csv or .json.")]
 Split = Annotated[str, Option(help="The dataset's split.")]
-PhotoRange = Annotated[str | None, Option(metavar="FIRST-LAST", help="Only these photos, counted from 1.")]
+PhotoRange = Annotated[
+    str | None, Option(metavar="FIRST-LAST", help="Only these photos, counted from 1.")
+]
 
 
 @dataclass(frozen=True)
 class ModelFlags:
     """`bicam.load`'s arguments."""
 
-    name: Annotated[str, Option("--model", "-m", metavar="MODEL", help="A Hugging Face id, a timm name, torchvision/NAME, a folder or package.module:factory.")] = DEFAULT_MODEL
+    name: Annotated[
+        str,
+        Option(
+            "--model",
+            "-m",
+            metavar="MODEL",
+            help="A Hugging Face id, a timm name, torchvision/NAME, a folder or package.module:factory.",
+        ),
+    ] = DEFAULT_MODEL
     weights: Annotated[Path | None, Option(help="A fine-tune's state dict file.")] = None
     labels: Annotated[Path | None, Option(help="Class names: one a line, or JSON.")] = None
     task: Annotated[str | None, Option(help="single-label or multi-label.")] = None
-    size: Annotated[str | None, Option(help="Resize the shorter side to N, or the photo to HxW.")] = None
+    size: Annotated[
+        str | None, Option(help="Resize the shorter side to N, or the photo to HxW.")
+    ] = None
     crop: Annotated[str | None, Option(help="Then crop the centre to N or HxW.")] = None
     interpolation: Annotated[str | None, Option(help="Such as bilinear or bicubic.")] = None
     mean: Annotated[str | None, Option(help="R,G,B, or one value for greyscale input.")] = None
@@ -50,7 +73,16 @@ class ModelFlags:
         from bicam.images import Preprocess
         from bicam.models.loading import open_model
 
-        model = open_model(self.name, self.weights, None, self.labels, self.task, self.device, self.dtype, headless=headless)
+        model = open_model(
+            self.name,
+            self.weights,
+            None,
+            self.labels,
+            self.task,
+            self.device,
+            self.dtype,
+            headless=headless,
+        )
         if model.preprocess:
             model.preprocess = replace(model.preprocess, **changes)
         elif changes.keys() >= {"size", "mean", "std"}:

@@ -24,7 +24,10 @@ def say_json(content: Any) -> None:
 
 def say_model(model: Any, as_json: bool = False) -> None:
     """With JSON output this goes to the error stream, so that the JSON stands alone."""
-    lines = (f"model: {model.name} ({model.task}, on {model.device})", f"preprocessing: {model.preprocess}")
+    lines = (
+        f"model: {model.name} ({model.task}, on {model.device})",
+        f"preprocessing: {model.preprocess}",
+    )
     print(*map(printable, lines), sep="\n", file=sys.stderr if as_json else sys.stdout)
 
 

@@ -14,7 +14,10 @@ from bicam.files import check_output, unused_path
 if TYPE_CHECKING:
     from bicam.explanation import Explanation
 
-Photos = Annotated[list[Path] | None, Argument(metavar="[IMAGE]...", help="Files or folders. [default: the bundled sample]")]
+Photos = Annotated[
+    list[Path] | None,
+    Argument(metavar="[IMAGE]...", help="Files or folders. [default: the bundled sample]"),
+]
 MAX_PANELS = 100
 
 
@@ -22,11 +25,25 @@ MAX_PANELS = 100
 def explain(
     flags: ModelFlags,
     images: Photos = None,
-    classes: Annotated[list[str] | None, Option("--class", "-c", help="A class's name or index. Repeatable. [default: the predicted one]")] = None,
+    classes: Annotated[
+        list[str] | None,
+        Option(
+            "--class",
+            "-c",
+            help="A class's name or index. Repeatable. [default: the predicted one]",
+        ),
+    ] = None,
     versus: Annotated[str | None, Option(help="Explain the difference to this class.")] = None,
     top: Annotated[int | None, Option(min=1, help="Explain the k most likely classes.")] = None,
     methods: Methods = None,
-    output: Annotated[Path, Option("--output", "-o", help="A folder for one figure per image; or one .png, .jpg, .pdf, .svg or .safetensors file.")] = Path(),
+    output: Annotated[
+        Path,
+        Option(
+            "--output",
+            "-o",
+            help="A folder for one figure per image; or one .png, .jpg, .pdf, .svg or .safetensors file.",
+        ),
+    ] = Path(),
     as_json: AsJson = False,
 ) -> int:
     """Draw what helps (red) and what hurts (blue) a class."""
@@ -48,7 +65,9 @@ def explain(
         figure_format(output)
         if len(paths) * len(classes or range(top or 1)) * len(parsed) > MAX_PANELS:
             raise BicamError(f"one figure holds at most {MAX_PANELS} maps: give -o a folder")
-    check_output(output if one_file else unused_path(output, "bicam", ".png"), [*paths, flags.weights])
+    check_output(
+        output if one_file else unused_path(output, "bicam", ".png"), [*paths, flags.weights]
+    )
     model = flags.load()
 
     limit = MAX_PANELS if classes != ["all"] else 12
@@ -56,7 +75,12 @@ def explain(
     reports: list[dict[str, Any]] = []
     failures: list[str] = []
     with progress_bar("explaining") as progress:
-        for batch in batches(paths, model.require_preprocess, lambda image: model.batch_size(image, 4), failures=failures):
+        for batch in batches(
+            paths,
+            model.require_preprocess,
+            lambda image: model.batch_size(image, 4),
+            failures=failures,
+        ):
             asked = question.repeated(len(batch.items))
             results = [explain_batch(model, batch, asked, *method) for method in parsed]
             if one_file:
@@ -73,7 +97,15 @@ def explain(
         joined[0].save(output) if saving else save_figure(plot(joined, limit), output)
 
     if as_json:
-        say_json({"model": model.name, "task": model.task, "preprocessing": model.preprocess, "images": reports, "failed": failures})
+        say_json(
+            {
+                "model": model.name,
+                "task": model.task,
+                "preprocessing": model.preprocess,
+                "images": reports,
+                "failed": failures,
+            }
+        )
     elif reports:
         say_model(model)
         for report in reports:
@@ -99,7 +131,12 @@ def _report(results: list["Explanation"], output: Path) -> dict[str, Any]:
             "values": values,
         }
         for result in results
-        for index, pnr, values in zip(result.classes[0].tolist(), result.pnr[0].tolist(), result.values[0].tolist(), strict=True)
+        for index, pnr, values in zip(
+            result.classes[0].tolist(),
+            result.pnr[0].tolist(),
+            result.values[0].tolist(),
+            strict=True,
+        )
     ]
     best = chances.topk(min(5, len(chances))).indices.tolist()
     return {"image": first.sources[0], "top": [*map(entry, best)], "maps": maps, "output": output}
@@ -114,7 +151,9 @@ def _say_report(report: dict[str, Any]) -> None:
         say(f"  {entry['probability']:6.1%}  {short(entry['label'], 40)} ({entry['class']})")
     for entry in report["maps"][:12]:
         pnr = "" if entry["pnr"] is None else f", PNR {entry['pnr']:.3g}"
-        say(f"  explained {short(entry['label'])}: {entry['method']}{' (fast path)' * entry['fast_path']}{pnr}")
+        say(
+            f"  explained {short(entry['label'])}: {entry['method']}{' (fast path)' * entry['fast_path']}{pnr}"
+        )
     say(f"  wrote {report['output']}")
 
 
@@ -122,7 +161,9 @@ def _say_report(report: dict[str, Any]) -> None:
 def view(
     flags: ModelFlags,
     images: Photos = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="The HTML file. [default: report.html]")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The HTML file. [default: report.html]")
+    ] = None,
     method: OneMethod = "bicam+",
 ) -> int:
     """Write an interactive report of every class's map."""

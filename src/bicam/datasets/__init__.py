@@ -9,7 +9,17 @@ from bicam.datasets.tables import ClassMap, match_classes, read_class_map, read_
 from bicam.errors import BicamError
 from bicam.files import PathLike
 
-__all__ = ["Case", "ClassMap", "Dataset", "Sample", "cases_of", "match_classes", "open_dataset", "read_class_map", "read_image_list"]
+__all__ = [
+    "Case",
+    "ClassMap",
+    "Dataset",
+    "Sample",
+    "cases_of",
+    "match_classes",
+    "open_dataset",
+    "read_class_map",
+    "read_image_list",
+]
 
 
 def open_dataset(root: PathLike, split: str = "val", masks: bool = False) -> Dataset:

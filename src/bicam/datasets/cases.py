@@ -26,7 +26,9 @@ class Case:
         if self.samples[0].regions is None:
             return _in_a_row(photos, Image.Resampling.BILINEAR), None
         regions = [self._regions(sample) for sample in self.samples]
-        return _in_a_row(photos, Image.Resampling.BILINEAR), _in_a_row(regions, Image.Resampling.NEAREST)
+        return _in_a_row(photos, Image.Resampling.BILINEAR), _in_a_row(
+            regions, Image.Resampling.NEAREST
+        )
 
     def _regions(self, sample: Sample) -> Image.Image:
         assert sample.regions is not None
@@ -36,13 +38,17 @@ class Case:
         if any(mask.shape != shape for mask in masks.values()):
             raise BicamError(f"the mask of {sample.path} is not the size of the photo")
         none = np.zeros(shape, bool)
-        layers = [none if key is None else masks.get(key, none) for key in (self.target, self.rival, VOID)]
+        layers = [
+            none if key is None else masks.get(key, none) for key in (self.target, self.rival, VOID)
+        ]
         image = Image.fromarray(np.stack(layers, axis=2).astype(np.uint8))
         image.getexif()[ExifTags.Base.Orientation] = turn  # Annotations ignore the EXIF rotation.
         return ImageOps.exif_transpose(image)
 
 
-def _in_a_row(images: list[Image.Image], resample: Image.Resampling, side: int = 448) -> Image.Image:
+def _in_a_row(
+    images: list[Image.Image], resample: Image.Resampling, side: int = 448
+) -> Image.Image:
     if len(images) == 1:
         return images[0]
     return Image.fromarray(np.hstack([image.resize((side, side), resample) for image in images]))
@@ -58,5 +64,7 @@ def cases_of(dataset: Dataset, photos: slice, side_by_side: bool = False) -> lis
         return [Case((s,), a, b) for s in two for a, b in (s.classes, s.classes[::-1])]
     if not side_by_side:
         return [Case((sample,), sample.classes[0]) for sample in samples]
-    twos = [(a, b) for a, b in zip(samples[::2], samples[1::2], strict=False) if a.classes != b.classes]
+    twos = [
+        (a, b) for a, b in zip(samples[::2], samples[1::2], strict=False) if a.classes != b.classes
+    ]
     return [Case(two, a.classes[0], b.classes[0]) for two in twos for a, b in (two, two[::-1])]

@@ -29,12 +29,18 @@ def _masks(objects: list[tuple[int, Any]], height: int, width: int) -> dict[int,
             packed = not isinstance(shape["counts"], list)
             pieces[index].append(shape if packed else codec.frPyObjects(shape, height, width))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        return {i: codec.decode(codec.merge(runs)).astype(bool) for i, runs in pieces.items() if runs}
+        return {
+            i: codec.decode(codec.merge(runs)).astype(bool) for i, runs in pieces.items() if runs
+        }
 
 
 def read(root: Path, split: str) -> Dataset:
     if not split[-1:].isdigit():
-        split += "2014" if (root / f"{split}2014").is_dir() and not (root / f"{split}2017").is_dir() else "2017"
+        split += (
+            "2014"
+            if (root / f"{split}2014").is_dir() and not (root / f"{split}2017").is_dir()
+            else "2017"
+        )
     path = required(root / "annotations" / f"instances_{split}.json", "COCO")
     photos = required(root / split, "COCO")
     with failing_as(f"{path} is not a COCO instances file", ValueError, KeyError, TypeError):

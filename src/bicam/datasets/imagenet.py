@@ -33,7 +33,9 @@ def read(root: Path, split: str) -> Dataset:
     for line, row in read_table(solution, "imageid", "predictionstring"):
         name, words = row["imageid"], row["predictionstring"].split()
         fives = [words[start : start + 5] for start in range(0, len(words), 5)]
-        if not fives or not all(len(f) == 5 and f[0] in index and all(map(str.isdecimal, f[1:])) for f in fives):
+        if not fives or not all(
+            len(f) == 5 and f[0] in index and all(map(str.isdecimal, f[1:])) for f in fives
+        ):
             raise BicamError(f"line {line} of {solution} is not a known WordNet id and a box")
         boxes = [(index[five[0]], *map(int, five[1:])) for five in fives]
         folder = photos / name.split("_")[0] if split == "train" else photos

@@ -11,14 +11,19 @@ from bicam.files import PathLike, is_path, read_text
 from bicam.labels import Labels
 
 ClassMap = PathLike | Mapping[str, Any] | None
-HOW_TO_MAP = "give --class-map a CSV with the columns name,class (in Python, class_map={name: class})"
+HOW_TO_MAP = (
+    "give --class-map a CSV with the columns name,class (in Python, class_map={name: class})"
+)
 
 
 def read_table(path: PathLike, *columns: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Line numbers and rows below the first line that names these columns, in any letter case."""
     text = read_text(path)
     for delimiter in ",;\t|":
-        reader, header = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), None
+        reader, header = (
+            csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True),
+            None,
+        )
         with failing_as(f"cannot read {path}", csv.Error):
             for raw in reader:
                 cells = [cell.strip() for cell in raw]
@@ -26,9 +31,14 @@ def read_table(path: PathLike, *columns: str) -> Iterator[tuple[int, dict[str, s
                     names = [cell.casefold() for cell in cells]
                     header = names if set(columns) <= set(names) else None
                 elif any(cells[len(header) :]):
-                    raise BicamError(f"line {reader.line_num} of {path} has more cells than its header: quote any that hold {delimiter!r}")
+                    raise BicamError(
+                        f"line {reader.line_num} of {path} has more cells than its header: quote any that hold {delimiter!r}"
+                    )
                 elif any(cells):
-                    yield reader.line_num, dict(zip(header, cells + [""] * len(header), strict=False))
+                    yield (
+                        reader.line_num,
+                        dict(zip(header, cells + [""] * len(header), strict=False)),
+                    )
         if header is not None:
             return
     raise BicamError(f"{path} needs a header line with the columns {', '.join(columns)}")

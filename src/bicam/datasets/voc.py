@@ -39,7 +39,9 @@ def _masks(path: Path, *_: int) -> dict[int, np.ndarray]:
 
 def _listed_classes(path: Path) -> set[int]:
     with failing_as(f"cannot read {path}", ElementTree.ParseError, OSError):
-        names = {(node.text or "").strip() for node in ElementTree.parse(path).iterfind("object/name")}
+        names = {
+            (node.text or "").strip() for node in ElementTree.parse(path).iterfind("object/name")
+        }
     if unknown := names - set(NAMES):
         raise BicamError(f"{path} names {min(unknown)!r}, which is no VOC class")
     return set(map(NAMES.index, names))

@@ -25,11 +25,17 @@ def draw_curves(charts: Sequence[Chart], dashed: Collection[str] = ()) -> Figure
     for axes, chart in zip(figure.subplots(1, len(charts), squeeze=False)[0], charts, strict=True):
         colours, dashes = cycle(tones), cycle(("--", ":", "-."))
         for number, (name, (x, y)) in enumerate(chart.lines.items()):
-            style = {"color": FAINT, "ls": next(dashes)} if name in dashed else {"color": next(colours)}
-            axes.plot(x, y, label=name, lw=1.3 if number else 2.4, zorder=2 if number else 3, **style)
+            style = (
+                {"color": FAINT, "ls": next(dashes)} if name in dashed else {"color": next(colours)}
+            )
+            axes.plot(
+                x, y, label=name, lw=1.3 if number else 2.4, zorder=2 if number else 3, **style
+            )
         axes.set_title(chart.title, color=INK, size=10)
         axes.set(xlabel=chart.x, ylabel=chart.y)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8.5)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside right center", frameon=False, fontsize=8.5
+    )
     return figure

@@ -53,7 +53,9 @@ def draw_maps(rows: Sequence[Row], note: str = "", photos: bool = True) -> Figur
 
     def axes(column: int, top: float, tall: float) -> Axes:
         left = _GAP + column * (_WIDTH + _GAP)
-        return figure.add_axes((left / width, 1 - (top + tall) / height, _WIDTH / width, tall / height))
+        return figure.add_axes(
+            (left / width, 1 - (top + tall) / height, _WIDTH / width, tall / height)
+        )
 
     top = _ABOVE
     for (row, start), tall in zip(lines, heights, strict=True):
@@ -112,6 +114,10 @@ def _colour_bar(axes: Axes, limit: float, signed: bool) -> None:
     bar = tint(np.full_like(strength, palette.GREY[1]), strength, signed)
     axes.imshow(bar, aspect="auto", extent=(-limit * signed, limit, 0, 1))
     axes.set_axis_off()
-    marks = [f"\u2212{limit:.2g} hurts", "0", f"helps +{limit:.2g}"] if signed else ["0", "", f"{limit:.2g}"]
+    marks = (
+        [f"\u2212{limit:.2g} hurts", "0", f"helps +{limit:.2g}"]
+        if signed
+        else ["0", "", f"{limit:.2g}"]
+    )
     for x, side, mark in zip((0, 0.5, 1), ("left", "center", "right"), marks, strict=True):
         axes.text(x, -0.5, mark, transform=axes.transAxes, ha=side, va="top", color=FAINT, size=8)

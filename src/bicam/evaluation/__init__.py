@@ -6,4 +6,12 @@ from bicam.evaluation.regions import localization
 from bicam.evaluation.sanity import randomised, similarity
 from bicam.evaluation.tables import Evaluation
 
-__all__ = ["Evaluation", "Faithfulness", "evaluate", "faithfulness", "localization", "randomised", "similarity"]
+__all__ = [
+    "Evaluation",
+    "Faithfulness",
+    "evaluate",
+    "faithfulness",
+    "localization",
+    "randomised",
+    "similarity",
+]

@@ -127,7 +127,9 @@ def _curves(
     empty = model.predict(blank).expand_as(clean)
     blank, cells = blank.expand_as(inputs), int(counts[-1])
     down, across = (
-        ((torch.arange(side, device=ranks.device) + 0.5) * n / (side * span)).long().clamp(max=n - 1)
+        ((torch.arange(side, device=ranks.device) + 0.5) * n / (side * span))
+        .long()
+        .clamp(max=n - 1)
         for side, n, span in zip(inputs.shape[2:], ranks.shape[2:], extent, strict=True)
     )
 
@@ -137,7 +139,10 @@ def _curves(
                 rank = ranks[image, index][down][:, across]
                 for order in (rank, cells - 1 - rank):
                     for count in counts[1:-1].tolist():
-                        yield torch.where(order < count, blank[image], inputs[image]), classes[image, index]
+                        yield (
+                            torch.where(order < count, blank[image], inputs[image]),
+                            classes[image, index],
+                        )
 
     measured = []
     for chunk in chunks(partly_removed(), model.batch_size(inputs[0])):

@@ -79,7 +79,9 @@ def evaluate(
     for name, _ in parsed:
         model_layout(loaded, blank, name)
     used = {case.target for case in cases}
-    matched = match_classes(sorted(data.names[i] for i in used), loaded.class_names(len(trial.names)), class_map)
+    matched = match_classes(
+        sorted(data.names[i] for i in used), loaded.class_names(len(trial.names)), class_map
+    )
     job = Scoring(
         loaded,
         {index: matched[data.names[index]] for index in used},
@@ -92,14 +94,21 @@ def evaluate(
         batch_size=loaded.batch_size(blank),
     )
     names = [
-        storable(" ".join([*(str(s.path.relative_to(data.root)) for s in case.samples), data.names[case.target]]))
+        storable(
+            " ".join(
+                [
+                    *(str(s.path.relative_to(data.root)) for s in case.samples),
+                    data.names[case.target],
+                ]
+            )
+        )
         for case in cases
     ]
     items = {
         f"{metric}|{method}|{name}": Item(metric, method, name, case)
-        for metric in metrics
         for method in (*methods, *CONTROLS)
         for name, case in zip(names, cases, strict=True)
+        for metric in metrics
     }
     settings = {
         "job": "evaluate",
@@ -117,7 +126,12 @@ def evaluate(
         output = output(hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8])
     with TemporaryDirectory() if output is None else nullcontext(output) as folder:
         outcome = run(folder, job, items, settings, ray, progress)
-        rows = [row for path in shard_paths(folder, "part") for row in read_rows([path]) if row["key"] in items]
+        rows = [
+            row
+            for path in shard_paths(folder, "part")
+            for row in read_rows([path])
+            if row["key"] in items
+        ]
     only_correct = job.boxes and not side_by_side
     failed = sorted(set(outcome.failed.values()))
     return summarise(rows, metrics, [*methods, *CONTROLS], only_correct, failed, output)

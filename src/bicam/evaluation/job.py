@@ -14,13 +14,14 @@ from torch import Tensor
 
 from bicam.datasets import Case
 from bicam.evaluation.deletion import MEASURES, Faithfulness, faithfulness
+from bicam.evaluation.maps import values_of
 from bicam.evaluation.regions import score_regions
 from bicam.evaluation.sanity import PARTS, randomised, similarity
 from bicam.explanation import Explanation, explain
 from bicam.images import Geometry
 from bicam.methods import parse_method
 from bicam.models import Model
-from bicam.runs import Job
+from bicam.runs import Job, storable
 
 METRICS = ("faithfulness", "localization", "sanity")
 CONTROLS = ("random", "centre", "whole image")
@@ -86,43 +87,63 @@ class Scoring(Job):
         return _Decoded(item, preprocess.normalise(preprocess.pixels(photo)[0]), masks)
 
     def process(self, decoded: list[_Decoded]) -> list[dict[str, Any]]:
-        groups = groupby(decoded, key=lambda d: (d.item.metric, d.item.method))
-        return [row for (metric, method), group in groups for row in self._rows(metric, method, [*group])]
+        groups = groupby(decoded, key=lambda d: d.item.method)
+        return [row for _, group in groups for row in self._rows([*group])]
 
     @cached_property
     def _randomised(self) -> dict[str, Model]:
         return {part: randomised(self.model, part, self.seed) for part in PARTS}
 
-    def _rows(self, metric: str, method: str, group: list[_Decoded]) -> list[dict[str, Any]]:
-        inputs = torch.stack([d.input for d in group])
-        target = [self.classes[d.item.case.target] for d in group]
+    def _targets(self, group: list[_Decoded]) -> list[int]:
+        return [self.classes[d.item.case.target] for d in group]
 
-        def maps_of(model: Model) -> Explanation | Tensor:
-            if method in CONTROLS:
-                maps = [control_map(method, self.grid, d.item.name, self.seed) for d in group]
-                return torch.stack(maps)[:, None]
-            name, settings = parse_method(method)
-            return explain(model, inputs, target=target, method=name, **settings)
+    def _maps(self, model: Model, group: list[_Decoded]) -> Explanation | Tensor:
+        if (method := group[0].item.method) in CONTROLS:
+            maps = [control_map(method, self.grid, d.item.name, self.seed) for d in group]
+            return torch.stack(maps)[:, None]
+        name, settings = parse_method(method)
+        inputs = [d.input for d in group]
+        return explain(model, inputs, target=self._targets(group), method=name, **settings)
 
-        maps = maps_of(self.model)
-        rows: list[dict[str, Any]] = [
-            {"metric": metric, "method": method, "photo": str(d.item.case.samples[0].path)} for d in group
-        ]
-        if isinstance(maps, Explanation):
-            for row, predicted, true in zip(rows, maps.logits.argmax(1), target, strict=True):
-                row["correct"] = bool(predicted == true)
-        if metric == "localization":
-            found = [{"scores": self._localize(maps[i : i + 1], d)} for i, d in enumerate(group)]
-        elif metric == "sanity":
-            alike = {p: similarity(maps, maps_of(m)) for p, m in self._randomised.items()}
-            found = [{"scores": {f"random_{p}": float(alike[p][i]) for p in PARTS}} for i in range(len(group))]
-        else:
-            if self.rank_pixels:
-                values = maps.values if isinstance(maps, Explanation) else maps
-                maps = F.interpolate(values, inputs.shape[2:], mode="bilinear")
-            steps = self.steps or self.grid[0] * self.grid[1]
-            found = _curve_rows(faithfulness(self.model, inputs, maps, target=target, steps=steps, fill=self.fill, seed=self.seed))
-        return [row | extra for row, extra in zip(rows, found, strict=True)]
+    def _rows(self, group: list[_Decoded]) -> list[dict[str, Any]]:
+        """One method's rows. The metrics of a case share its map."""
+        cases = {d.item.name: d for d in group}
+        maps = self._maps(self.model, [*cases.values()])
+        own = {name: maps[number : number + 1] for number, name in enumerate(cases)}
+        found: dict[tuple[str, str], dict[str, Any]] = {}
+        for metric in METRICS:
+            if some := [d for d in group if d.item.metric == metric]:
+                scores = getattr(self, f"_{metric}")([own[d.item.name] for d in some], some)
+                found |= {(metric, d.item.name): s for d, s in zip(some, scores, strict=True)}
+        rows = []
+        for (metric, method, name, case), _, _ in group:
+            row = {"metric": metric, "method": method, "photo": storable(str(case.samples[0].path))}
+            if isinstance(result := own[name], Explanation):
+                row["correct"] = int(result.logits.argmax()) == self.classes[case.target]  # type: ignore[assignment]
+            rows.append(row | found[metric, name])
+        return rows
+
+    def _faithfulness(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
+        maps, inputs = _joined(each), [d.input for d in group]
+        if self.rank_pixels:
+            maps = F.interpolate(values_of(maps), inputs[0].shape[1:], mode="bilinear")
+        steps = self.steps or self.grid[0] * self.grid[1]
+        target = self._targets(group)
+        return _curve_rows(
+            faithfulness(
+                self.model, inputs, maps, target=target, steps=steps, fill=self.fill, seed=self.seed
+            )
+        )
+
+    def _sanity(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
+        alike = {
+            f"random_{part}": similarity(_joined(each), self._maps(model, group))[:, 0].tolist()
+            for part, model in self._randomised.items()
+        }
+        return [{"scores": {name: v[i] for name, v in alike.items()}} for i in range(len(group))]
+
+    def _localization(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
+        return [{"scores": self._localize(*pair)} for pair in zip(each, group, strict=True)]
 
     def _localize(self, maps: Explanation | Tensor, decoded: _Decoded) -> dict[str, float]:
         assert decoded.regions is not None
@@ -135,11 +156,17 @@ class Scoring(Job):
         return score_regions(heat, target, rival, void, self.boxes, signed)
 
 
+def _joined(each: list[Any]) -> Explanation | Tensor:
+    return torch.cat(each) if isinstance(each[0], Tensor) else Explanation.join(each)
+
+
 def _curve_rows(result: Faithfulness) -> list[dict[str, Any]]:
     lif, mif = result.areas()
     scores = {"lif": lif, "mif": mif, "faithfulness": lif - mif}
     scores |= {f"faithfulness_{measure}": result.score(measure) for measure in MEASURES[1:]}
-    curves = {f"lif_{m}": result.lif[m] for m in MEASURES} | {f"mif_{m}": result.mif[m] for m in MEASURES}
+    curves = {f"lif_{m}": result.lif[m] for m in MEASURES} | {
+        f"mif_{m}": result.mif[m] for m in MEASURES
+    }
     return [
         {
             "scores": {name: float(values[i, 0]) for name, values in scores.items()},

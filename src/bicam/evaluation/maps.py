@@ -14,7 +14,9 @@ def values_of(maps: Maps) -> Tensor:
     """`[images, classes, rows, cols]`; a tensor with no class axis has one class."""
     values = maps.values if isinstance(maps, Explanation) else torch.as_tensor(maps)
     if values.ndim not in (3, 4):
-        raise BicamError(f"maps are [images, rows, cols] or [images, classes, rows, cols], not {list(values.shape)}")
+        raise BicamError(
+            f"maps are [images, rows, cols] or [images, classes, rows, cols], not {list(values.shape)}"
+        )
     if not values.isfinite().all():
         raise BicamError("the maps hold NaN or infinity")
     return (values[:, None] if values.ndim == 3 else values).detach().float().cpu()

@@ -37,10 +37,18 @@ def localization(
         raise BicamError(f"give one mask for each of the {len(values)} images")
     rows = []
     for image, each in enumerate(zip(*masks, strict=True)):
-        on, against, out = (None if m is None else torch.as_tensor(m).cpu().numpy() != 0 for m in each)
-        if on is None or on.ndim != 2 or any(m is not None and m.shape != on.shape for m in (against, out)):
+        on, against, out = (
+            None if m is None else torch.as_tensor(m).cpu().numpy() != 0 for m in each
+        )
+        if (
+            on is None
+            or on.ndim != 2
+            or any(m is not None and m.shape != on.shape for m in (against, out))
+        ):
             raise BicamError(f"the masks of image {image} must be [H, W] and of one size")
-        geometry = maps.geometry[image] if isinstance(maps, Explanation) else Geometry.whole(*on.shape)
+        geometry = (
+            maps.geometry[image] if isinstance(maps, Explanation) else Geometry.whole(*on.shape)
+        )
         signed = maps.signed if isinstance(maps, Explanation) else True
         heat = geometry.project(values[image], on.shape)
         rows.append(score_regions(heat, on, against, out, boxes, signed))

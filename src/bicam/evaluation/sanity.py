@@ -27,7 +27,9 @@ def randomised(model: Source, part: str = "all", seed: int = 0) -> Model:
         layers = [*(library[0].heads(library[1]) if library else own)]
     generator = torch.Generator().manual_seed(seed)
     for weight in (p for layer in layers for p in layer.parameters() if p.ndim > 1):
-        weight.copy_(torch.randn(weight.shape, generator=generator) * float(weight.std(correction=0)))
+        weight.copy_(
+            torch.randn(weight.shape, generator=generator) * float(weight.std(correction=0))
+        )
     return replace(loaded, module=module)
 
 

@@ -46,9 +46,17 @@ class Evaluation:
 
         if not self.curves:
             raise BicamError("there are no curves to plot: evaluate the faithfulness metric")
-        titles = {"mif": "Most important first (lower is better)", "lif": "Least important first (higher is better)"}
+        titles = {
+            "mif": "Most important first (lower is better)",
+            "lif": "Least important first (higher is better)",
+        }
         charts = [
-            Chart(title, "share removed", measure, {m: (c["removed"], c[f"{order}_{measure}"]) for m, c in self.curves.items()})
+            Chart(
+                title,
+                "share removed",
+                measure,
+                {m: (c["removed"], c[f"{order}_{measure}"]) for m, c in self.curves.items()},
+            )
             for order, title in titles.items()
         ]
         return draw_curves(charts, dashed=CONTROLS)
@@ -71,7 +79,11 @@ def summarise(
         everyone = metric != "localization" or not only_correct
         photos = sorted({row["photo"] for row in first if everyone or row["correct"]})
         if not photos:
-            raise BicamError(failed[0] if failed and not first else "localization on boxes counts correctly classified photos, and there are none")
+            raise BicamError(
+                failed[0]
+                if failed and not first
+                else "localization on boxes counts correctly classified photos, and there are none"
+            )
         reference, count = _per_photo(first, photos)
         for method in methods:
             for score, values in _per_photo(groups[metric, method], photos)[0].items():
@@ -79,7 +91,16 @@ def summarise(
                 paired = method != methods[0] and score in reference
                 difference, spread = interval(values - reference[score]) if paired else (None, None)
                 records.append(
-                    {"metric": metric, "score": score, "method": method, "n": count, "mean": mean, "margin": margin, "difference": difference, "difference_margin": spread}
+                    {
+                        "metric": metric,
+                        "score": score,
+                        "method": method,
+                        "n": count,
+                        "mean": mean,
+                        "margin": margin,
+                        "difference": difference,
+                        "difference_margin": spread,
+                    }
                 )
     curves = {}
     for method in methods:

@@ -74,14 +74,11 @@ def model_layout(model: Model, image: Tensor, method: str) -> Layout:
     return layout
 
 
-def explain_batch(
-    model: Model, batch: Batch, question: Question, name: str, given: dict[str, Any]
-) -> Explanation:
-    method = find_method(name)
-    settings = method.settings(given)
-    if question.versus is not None and not method.by_class:
-        raise BicamError(f"{name} gives one map for all classes, so it cannot explain versus")
-    inputs = batch.inputs.to(model.device)
+def traced(
+    model: Model, inputs: Tensor, question: Question, compute: Callable[[Tracer], Tensor]
+) -> tuple[Tensor, Tracer]:
+    """Give `compute` a tracer of these inputs on the frozen model."""
+    inputs = inputs.to(model.device)
     if not inputs.sum(dtype=torch.float32).isfinite():
         raise BicamError("the input holds NaN or infinity")
 
@@ -91,9 +88,19 @@ def explain_batch(
     with model.frozen() as modules:
         tracer = Tracer(model, modules, inputs, choose)
         try:
-            values = method(tracer, settings)
+            return compute(tracer), tracer
         except Changed:
-            values = method(tracer, settings)
+            return compute(tracer), tracer
+
+
+def explain_batch(
+    model: Model, batch: Batch, question: Question, name: str, given: dict[str, Any]
+) -> Explanation:
+    method = find_method(name)
+    settings = method.settings(given)
+    if question.versus is not None and not method.by_class:
+        raise BicamError(f"{name} gives one map for all classes, so it cannot explain versus")
+    values, tracer = traced(model, batch.inputs, question, lambda tracer: method(tracer, settings))
     values = values.cpu().contiguous()
     if not values.isfinite().all():
         raise BicamError(f"the {name} map holds NaN or infinity: try float32 or bfloat16 weights")
@@ -111,6 +118,6 @@ def explain_batch(
         model=model.name,
         task=model.task,
         geometry=tuple(replace(item.geometry, extent=extent) for item in batch.items),
-        photos=tuple(replace(batch, inputs=inputs).small_copies(model.preprocess)),
+        photos=tuple(replace(batch, inputs=tracer.inputs).small_copies(model.preprocess)),
         sources=tuple(item.source for item in batch.items),
     )

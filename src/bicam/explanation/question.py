@@ -82,7 +82,10 @@ class Question:
             chosen = logits.topk(min(self.top, logits.shape[1])).indices
         if self.beside and any(entry is not None for entry in self.beside):
             rows = chosen.tolist()
-            extra = [row[0] if entry is None else entry for row, entry in zip(rows, self.beside, strict=True)]
+            extra = [
+                row[0] if entry is None else entry
+                for row, entry in zip(rows, self.beside, strict=True)
+            ]
             if any(entry not in row for row, entry in zip(rows, extra, strict=True)):
                 chosen = torch.cat([chosen, column(extra)], dim=1)
         return chosen, None if self.versus is None else column(self.versus)

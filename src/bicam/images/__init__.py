@@ -1,7 +1,17 @@
 """Files to upright RGB to model input, remembering the geometry."""
 
 from bicam.images.geometry import Box, Geometry
-from bicam.images.inputs import Batch, Images, Prepared, batches, chunks, list_images, prepare, read_ahead, stack
+from bicam.images.inputs import (
+    Batch,
+    Images,
+    Prepared,
+    batches,
+    chunks,
+    list_images,
+    prepare,
+    read_ahead,
+    stack,
+)
 from bicam.images.preprocess import Preprocess
 from bicam.images.reading import Photo, find_images, read_photo, small_copy
 

@@ -141,7 +141,9 @@ def batches(
         yield (first := one(images[0]))
         rest = images[1:]
         ready = all(map(is_model_input, rest))
-        yield from map(one, rest) if ready else read_ahead(one, rest, size(first.input) if first else 8)
+        yield from (
+            map(one, rest) if ready else read_ahead(one, rest, size(first.input) if first else 8)
+        )
 
     for _, group in groupby(filter(None, everything()), key=lambda item: item.input.shape):
         for first in group:

@@ -1,6 +1,6 @@
 """AG-CAM (Leem and Seo, AAAI 2024), with the full gradient.
 
-    map = sum over layers and heads of sigmoid(S[0, :]) * relu(g(A)[0, :])
+map = sum over layers and heads of sigmoid(S[0, :]) * relu(g(A)[0, :])
 """
 
 from collections.abc import Sequence

@@ -1,9 +1,9 @@
 """Beyond Intuition (Chen et al., TMLR 2023).
 
-    R = I, then R += M_l R from a third (head-wise) or half (token-wise) of the depth on
-    head-wise:   M_l = the heads' A, weighted by mean |A^T g(A)|
-    token-wise:  M_l = mean_h(A) diag(|V_j W_O| / |x_j|)
-    map = R[0] * mean_h relu(mean over scalings of the input of g(A_last)[0])
+R = I, then R += M_l R from a third (head-wise) or half (token-wise) of the depth on
+head-wise:   M_l = the heads' A, weighted by mean |A^T g(A)|
+token-wise:  M_l = mean_h(A) diag(|V_j W_O| / |x_j|)
+map = R[0] * mean_h relu(mean over scalings of the input of g(A_last)[0])
 """
 
 from collections.abc import Sequence

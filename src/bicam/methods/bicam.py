@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bicam.errors import BicamError, check_count, check_positive
 from bicam.methods._method import Method
-from bicam.tracing import HELD_NORMS, Keep, Rules, Trace, Tracer, weight_gradient
+from bicam.tracing import HELD_NORMS, Keep, Layer, Rules, Trace, Tracer, weight_gradient
 
 
 def window(depth: int) -> int:
@@ -24,15 +24,20 @@ def tempered(rows: int | None, temperature: float) -> Keep:
     return lambda attention: (attention.weights(rows, temperature), attention.values())
 
 
+def terms(layer: Layer, gradient: Tensor) -> Tensor:
+    """`alpha[i, j] * (V[j] . g(O)[i])` per head, for a layer that kept what `tempered` picks."""
+    weights, values = layer.kept
+    return weights * weight_gradient(gradient[..., : weights.shape[2], :], values)
+
+
 def evidence(trace: Trace, gradients: Sequence[Tensor], centring: float = 0.0) -> Tensor:
     """The formula's sum. `centring` takes that share of each query's mean off its terms."""
     maps = []
     for layer, gradient in zip(trace.layers, gradients, strict=True):
-        weights, values = layer.kept
-        terms = weights * weight_gradient(gradient[..., : weights.shape[2], :], values)
+        each = terms(layer, gradient)
         if centring:
-            terms = terms.addcmul_(weights, terms.sum(-1, keepdim=True), value=-centring)
-        maps.append(layer.place.paint(terms.sum((-3, -2))))
+            each = each.addcmul_(layer.kept[0], each.sum(-1, keepdim=True), value=-centring)
+        maps.append(layer.place.paint(each.sum((-3, -2))))
     return trace.total(maps)
 
 

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from bicam.errors import check_share, check_switch
 from bicam.methods._method import Method
-from bicam.methods.bicam import evidence, tempered, window
+from bicam.methods.bicam import evidence, tempered, terms, window
 from bicam.tracing import BALANCED, HELD_NORMS, Flow, Plan, Rules, Tracer
 
-TEMPERATURE = 2.0
+TEMPERATURE, RIVALS = 2.0, 0.7
 SHIFTS = ((0, 0), (-1, -1), (1, 0), (0, 1))
 """Down and across, in thirds of a cell."""
 CLIP = 0.9
@@ -37,14 +37,23 @@ def _resample(maps: Tensor, down: Sequence[float], across: Sequence[float]) -> T
     return maps
 
 
-def _shifted_view(tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, centring: float) -> Tensor:
-    """The two terms `[images, classes, 2, rows, cols]` of a shifted input, moved back."""
+def _shifted_view(
+    tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, centring: float
+) -> Tensor:
+    """Both terms `[images, classes, 2, rows, cols]` of a shifted input, moved back."""
     layout, inputs = tracer.layout, tracer.inputs
     first = layout.depth - window(layout.depth)
-    cell = [layout.places[first].merged * s * n for s, n in zip(layout.patch_span, inputs.shape[2:], strict=True)]
-    down, across = pixels = [round(thirds * side / 3) for thirds, side in zip(shift, cell, strict=True)]
+    cell = [
+        layout.places[first].merged * s * n
+        for s, n in zip(layout.patch_span, inputs.shape[2:], strict=True)
+    ]
+    down, across = pixels = [
+        round(thirds * side / 3) for thirds, side in zip(shift, cell, strict=True)
+    ]
     shifted = F.pad(inputs, (across, -across, down, -down), mode="replicate")
-    trace = tracer.trace(Plan(tempered(layout.rows, TEMPERATURE), Flow.VALUES, first, rules, True), shifted)
+    trace = tracer.trace(
+        Plan(tempered(layout.rows, TEMPERATURE), Flow.VALUES, first, rules, True), shifted
+    )
     count = len(trace.layers)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
@@ -67,12 +76,27 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, centring: float) -> T
     return (attended + tokens * sizes[0] / sizes[1].clamp(min=1e-30)) / 2
 
 
+def evidence_by_head(tracer: Tracer) -> Tensor:
+    """The patches' total evidence for the first class in each head, `[images, layers x heads]`."""
+    layout = tracer.layout
+    trace = tracer.cut(tempered(layout.rows, TEMPERATURE), window(layout.depth), BALANCED)
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        totals = []
+        for layer, gradient in zip(trace.layers, gradients, strict=True):
+            by_head = terms(layer, gradient)[..., layer.place.prefix :].sum((2, 3))
+            totals.append(by_head.unflatten(0, (len(trace.logits), -1)).sum(1))
+        return torch.cat(totals, dim=1)
+
+    return trace.maps(tracer.scores(trace.logits, RIVALS), read)[:, 0]
+
+
 def bicam_plus(
     tracer: Tracer,
     *,
     thorough: bool = False,
     balanced: bool = True,
-    rivals: float = 0.7,
+    rivals: float = RIVALS,
     centring: float = 0.5,
     smoothing: float = 0.25,
 ) -> Tensor:
@@ -81,7 +105,9 @@ def bicam_plus(
     if thorough:
         return _thorough(tracer, rules, rivals, centring)
     trace = tracer.cut(tempered(layout.rows, TEMPERATURE), window(layout.depth), rules)
-    maps = trace.linear_maps(tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, centring))
+    maps = trace.linear_maps(
+        tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, centring)
+    )
     return _resample(maps, *[(smoothing / 2, smoothing / 2)] * 2)
 
 

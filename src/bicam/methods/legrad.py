@@ -1,7 +1,7 @@
 """LeGrad (Bousselham et al., ICCV 2025).
 
-    y_l = the class's logit for the mean of layer l's output tokens
-    map = sum over layers of the mean over heads and queries of relu(dy_l / dA_l)
+y_l = the class's logit for the mean of layer l's output tokens
+map = sum over layers of the mean over heads and queries of relu(dy_l / dA_l)
 """
 
 from torch import Tensor

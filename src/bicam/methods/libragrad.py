@@ -1,6 +1,6 @@
 """Libra FullGrad+ (Mehri et al., CVPR 2025), under the balanced gradient rules.
 
-    map[j] = sum over blocks of input[j] . g(input)[j]  +  sum over biases of bias . g(output)[j]
+map[j] = sum over blocks of input[j] . g(input)[j]  +  sum over biases of bias . g(output)[j]
 """
 
 from collections.abc import Sequence

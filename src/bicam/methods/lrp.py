@@ -1,6 +1,6 @@
 """Transformer attribution (Chefer et al., CVPR 2021). LRP is reported to be patented.
 
-    B_l = I + mean_h relu(g(A) * R(A));  the map is row 0 of B_L ... B_1
+B_l = I + mean_h relu(g(A) * R(A));  the map is row 0 of B_L ... B_1
 """
 
 import torch

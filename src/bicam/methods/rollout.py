@@ -1,6 +1,6 @@
 """Attention rollout (Abnar and Zuidema, ACL 2020).
 
-    B_l = (mean_h A + I) / 2;  the map is row 0 of B_L ... B_1
+B_l = (mean_h A + I) / 2;  the map is row 0 of B_L ... B_1
 """
 
 from collections.abc import Sequence

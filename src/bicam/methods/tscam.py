@@ -1,6 +1,6 @@
 """TS-CAM (Gao et al., ICCV 2021), on a model from `bicam train tscam`.
 
-    map = the class's semantic map * sum over layers of mean_h A[0, :]
+map = the class's semantic map * sum over layers of mean_h A[0, :]
 """
 
 from typing import cast

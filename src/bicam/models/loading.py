@@ -144,13 +144,19 @@ def _locate(source: PathLike) -> tuple[Adapter, str | Path]:
 
 
 def _hub_config(name: str) -> str:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import (
+        get_hf_file_metadata,
+        hf_hub_download,
+        hf_hub_url,
+        try_to_load_from_cache,
+    )
 
     if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
         return cached
     try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))  # One try, where a download retries.
         return hf_hub_download(name, "config.json")
-    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+    except Exception as error:
         raise BicamError(
             f"cannot get the model {name!r}: it is not a local folder, and Hugging Face cannot "
             "be reached or has no such public model"

@@ -111,7 +111,9 @@ class Model:
         steps = self.require_preprocess()
         if not isinstance(shape := steps.crop or steps.size, tuple):
             if not any_shape:
-                raise BicamError("this needs inputs of one shape: give a crop, or a size such as 224x224")
+                raise BicamError(
+                    "this needs inputs of one shape: give a crop, or a size such as 224x224"
+                )
             shape = shape, shape
         return torch.zeros(len(steps.mean), *shape)
 

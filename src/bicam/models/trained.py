@@ -27,7 +27,9 @@ def is_trained(folder: Path) -> bool:
 def _split(module: nn.Module) -> tuple[State, State]:
     state = module.state_dict()
     backbone = {key: value for key, value in state.items() if key.startswith("backbone.")}
-    return backbone, {key: value.cpu().contiguous() for key, value in state.items() if key not in backbone}
+    return backbone, {
+        key: value.cpu().contiguous() for key, value in state.items() if key not in backbone
+    }
 
 
 def store(folder: Path, model: Model, report: dict[str, Any]) -> None:

@@ -37,16 +37,24 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _cached_first(fetch: Any, name: str | Path, download: bool = True, **options: Any) -> Any:
+    """Asking the hub about each cached file is slow, and takes a minute with no network."""
+    options["trust_remote_code"] = False
+    with _quietly():
+        try:
+            return fetch.from_pretrained(name, local_files_only=True, **options)
+        except OSError:
+            if not download or Path(name).is_dir():
+                raise
+            return fetch.from_pretrained(name, **options)
+
+
 @lru_cache(maxsize=32)
 def _preprocess(name: str, download: bool) -> Preprocess | None:
     from transformers import AutoImageProcessor
 
     try:
-        with _quietly():
-            processor = AutoImageProcessor.from_pretrained(
-                name, local_files_only=not download, trust_remote_code=False
-            )
-        return Preprocess.convert(processor)
+        return Preprocess.convert(_cached_first(AutoImageProcessor, name, download))
     except (OSError, ValueError):
         return None
 
@@ -75,14 +83,14 @@ class Transformers(Adapter):
         import torch
         from transformers import AutoConfig, AutoModelForImageClassification
 
-        options = {"dtype": torch.float32, "output_loading_info": True}
+        options: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
         with _quietly():
             if state is None:
-                module, report = AutoModelForImageClassification.from_pretrained(
-                    name, trust_remote_code=False, weights_only=True, **options
+                module, report = _cached_first(
+                    AutoModelForImageClassification, name, weights_only=True, **options
                 )
             else:
-                config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+                config = _cached_first(AutoConfig, name)
                 config.num_labels = head_size(state, *_HEADS) or config.num_labels
                 with torch.device("meta"):
                     kind = type(AutoModelForImageClassification.from_config(config))

@@ -32,7 +32,7 @@ class _Worker:
 
 
 @contextmanager
-def _connected(address: str) -> Iterator[Any]:
+def connected(address: str, **options: Any) -> Iterator[Any]:
     """Ray, started for this run unless the caller has started it."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == LOCAL:  # Ray has no authentication by default, so stay on loopback.
@@ -47,7 +47,7 @@ def _connected(address: str) -> Iterator[Any]:
     # clouds' metadata addresses where it is. No option stops that, and Ray Data needs none of it.
     no_api_server = mock.patch("ray._private.node.Node.start_api_server")
     with failing_as(f"cannot reach Ray at {address}"), no_api_server:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own, **options)
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     try:
@@ -57,7 +57,7 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def tables_on_ray(job: Job, items: Sequence[tuple[str, Any]], address: str) -> Iterator[pa.Table]:
-    with _connected(address) as ray:
+    with connected(address) as ray:
         resources = ray.cluster_resources()
         gpus, cpus = int(resources.get("GPU", 0)), int(resources.get("CPU", 1))
         threads = max(1, min(4, cpus // max(gpus, 2)))

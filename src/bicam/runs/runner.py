@@ -38,7 +38,10 @@ def run(
     with owning(folder):
         if shard_paths(folder):
             check_settings(folder, settings)
-        if strangers := set(shard_paths(folder)) - {*shard_paths(folder, "part-"), *shard_paths(folder, "failed-")}:
+        if strangers := set(shard_paths(folder)) - {
+            *shard_paths(folder, "part-"),
+            *shard_paths(folder, "failed-"),
+        }:
             raise BicamError(f"{min(strangers)} is not part of the run: move it out of the folder")
         done = {row[key] for row in read_rows(shard_paths(folder, "part"), [key])}
         todo = [(name, item) for name, item in items.items() if name not in done]

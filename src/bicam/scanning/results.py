@@ -38,7 +38,10 @@ class ScanRun:
             yield from read_rows([path], list(columns) or None)
 
     def summary(self) -> dict[str, Any]:
-        pairs = Counter((row["true_class"], row["predicted_class"]) for row in self.rows("true_class", "predicted_class"))
+        pairs = Counter(
+            (row["true_class"], row["predicted_class"])
+            for row in self.rows("true_class", "predicted_class")
+        )
         labelled = sum(count for (true, _), count in pairs.items() if true is not None)
         wrong = Counter({pair: n for pair, n in pairs.items() if pair[0] not in (None, pair[1])})
         names = self.settings["labels"]
@@ -65,7 +68,9 @@ class ScanRun:
         mistake = np.ndim(row["true_map"]) > 0
         maps = [np.stack(row[name]) for name in ("map", "true_map")[: 1 + mistake]]
         classes = [int(row[name]) for name in ("predicted_class", "true_class")[: 1 + mistake]]
-        geometry = Geometry.from_dict({k: np.asarray(v).tolist() for k, v in row["geometry"].items()})
+        geometry = Geometry.from_dict(
+            {k: np.asarray(v).tolist() for k, v in row["geometry"].items()}
+        )
         photo = _grey(geometry.size)
         with noting([]):
             photo = small_copy(read_photo(row["path"]))
@@ -121,7 +126,14 @@ class ScanRun:
         scale = max(float(np.abs(means[index][0]).max()) for index in shown) or 1.0
         signed, shape = find_method(self.settings["method"]).signed, means[shown[0]][0].shape
         panels = [
-            Panel(means[i][0], Geometry.whole(*shape), short(self.settings["labels"][i]), f"mean of {means[i][1]} images", signed, scale)
+            Panel(
+                means[i][0],
+                Geometry.whole(*shape),
+                short(self.settings["labels"][i]),
+                f"mean of {means[i][1]} images",
+                signed,
+                scale,
+            )
             for i in shown
         ]
         note = f"The {limit} largest of {len(means)} classes." * (len(means) > limit)
@@ -139,7 +151,9 @@ class ScanRun:
         if loaded.identity()["weights"] != self.settings["weights"]:
             raise BicamError(f"{self.folder} was made with another model")
         rows = self.rows("path", "true_class", "correct", "probability")
-        wrong = heapq.nlargest(limit, (r for r in rows if r["correct"] is False), key=lambda r: r["probability"])
+        wrong = heapq.nlargest(
+            limit, (r for r in rows if r["correct"] is False), key=lambda r: r["probability"]
+        )
         if not wrong:
             raise BicamError(f"{self.folder} has no mistakes to report")
         paths, truth = ([row[name] for row in wrong] for name in ("path", "true_class"))

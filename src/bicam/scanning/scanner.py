@@ -49,7 +49,11 @@ class Scanning(Job):
             "true_map": pa.list_(_FLOATS),
             "true_pnr": pa.float32(),
             "geometry": pa.struct(
-                {"size": pa.list_(pa.int32()), "view": pa.list_(pa.float64()), "extent": pa.list_(pa.float64())}
+                {
+                    "size": pa.list_(pa.int32()),
+                    "view": pa.list_(pa.float64()),
+                    "extent": pa.list_(pa.float64()),
+                }
             ),
             "error": pa.string(),
         }
@@ -62,7 +66,9 @@ class Scanning(Job):
         rows = []
         for _, group in groupby(decoded, key=lambda entry: entry[0].input.shape):
             items, truths = zip(*group, strict=True)
-            result = explain_batch(self.model, stack(items), Question(beside=[*truths]), self.method, self.settings)
+            result = explain_batch(
+                self.model, stack(items), Question(beside=[*truths]), self.method, self.settings
+            )
             rows += [_row(result[number], true) for number, true in enumerate(truths)]
         return rows
 
@@ -142,7 +148,9 @@ def scan(
     return ScanRun(output)
 
 
-def _by_folder(paths: list[Path], root: Path, labels: Labels, mapping: dict[str, Any]) -> dict[Path, int | None]:
+def _by_folder(
+    paths: list[Path], root: Path, labels: Labels, mapping: dict[str, Any]
+) -> dict[Path, int | None]:
     """The nearest folder that names a class. Either all folders of images do, or none."""
 
     def name_of(folder: Path) -> str | None:
@@ -157,7 +165,9 @@ def _by_folder(paths: list[Path], root: Path, labels: Labels, mapping: dict[str,
     return {path: matched.get(names.get(path.parent) or "") for path in paths}
 
 
-def _by_label(images: dict[Path, str | None], labels: Labels, mapping: dict[str, Any]) -> dict[Path, int | None]:
+def _by_label(
+    images: dict[Path, str | None], labels: Labels, mapping: dict[str, Any]
+) -> dict[Path, int | None]:
     """A label is a class's name or, failing that, its index."""
     names = sorted(set(filter(None, images.values())))
     indices = {name: name for name in names if name.isdecimal()}

@@ -6,6 +6,28 @@ from bicam.tracing.passes import Flow, Layer, Pass, Plan
 from bicam.tracing.relevance import Relevance
 from bicam.tracing.rules import BALANCED, HELD_NORMS, Rules
 from bicam.tracing.tracer import Changed, Trace, Tracer, gradients
-from bicam.tracing.variants import Hiding, Steps
+from bicam.tracing.variants import Hiding, Steps, differentiable
 
-__all__ = ["BALANCED", "HELD_NORMS", "Attention", "Changed", "Flow", "Hiding", "Keep", "Layer", "Layout", "Pass", "Plan", "Pooling", "Relevance", "Rules", "Steps", "Trace", "Tracer", "gradients", "layout_of", "weight_gradient"]
+__all__ = [
+    "BALANCED",
+    "HELD_NORMS",
+    "Attention",
+    "Changed",
+    "Flow",
+    "Hiding",
+    "Keep",
+    "Layer",
+    "Layout",
+    "Pass",
+    "Plan",
+    "Pooling",
+    "Relevance",
+    "Rules",
+    "Steps",
+    "Trace",
+    "Tracer",
+    "differentiable",
+    "gradients",
+    "layout_of",
+    "weight_gradient",
+]

@@ -46,14 +46,18 @@ class Layout:
     def extent(self, grid: tuple[int, ...]) -> tuple[float, float]:
         """How much of the input's height and width a map on this grid spans."""
         merged = next(place.merged for place in self.places if place.grid == grid)
-        down, across = (round(n * merged * s, 9) for n, s in zip(grid, self.patch_span, strict=True))
+        down, across = (
+            round(n * merged * s, 9) for n, s in zip(grid, self.patch_span, strict=True)
+        )
         return down, across
 
 
 _known: WeakKeyDictionary[nn.Module, tuple[int, dict[Any, Layout]]] = WeakKeyDictionary()
 
 
-def layout_of(model: Model, modules: list[nn.Module], inputs: Tensor, again: bool = False) -> Layout:
+def layout_of(
+    model: Model, modules: list[nn.Module], inputs: Tensor, again: bool = False
+) -> Layout:
     """The layout for inputs of this shape. `modules` comes from `model.frozen()`."""
     signature = _signature(modules)
     if again or _known.get(model.module, (None,))[0] != signature:
@@ -116,7 +120,9 @@ def _probe(model: Model, modules: list[nn.Module], image: Tensor) -> Layout:
         rows = 1 + max((i for i in range(prefix) if any(row[i] for row in read)), default=0)
     else:
         pooling = Pooling.TOKEN_AND_PATCHES if prefix and read[-1][0] else Pooling.PATCHES
-    layout = Layout(tuple(probe.places), probe.patch_span, logits.shape[1], pooling, rows, first_read)
+    layout = Layout(
+        tuple(probe.places), probe.patch_span, logits.shape[1], pooling, rows, first_read
+    )
     return replace(layout, fast=_replays(model, modules, image, layout, logits.detach()))
 
 

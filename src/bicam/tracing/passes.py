@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -59,6 +59,14 @@ def recording() -> Iterator[None]:
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         yield
+
+
+def recorded(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function in the graph, although a linear probe may detach its features."""
+    if function is Tensor.detach or function is torch.detach:
+        return args[0]
+    with nullcontext() if function is torch._C._set_grad_enabled else recording():
+        return function(*args, **kwargs)
 
 
 def in_graph(args: tuple[Any, ...]) -> bool:
@@ -118,15 +126,8 @@ class Pass(Watcher):
             if rule and torch.is_grad_enabled() and in_graph(args):
                 return rule(function, *args, **kwargs)
             return function(*args, **kwargs)
-        if not self.has_begun or self.plan.flow is Flow.NO_GRAPH or function in _SWITCHES:
+        if not self.has_begun or self.plan.flow is Flow.NO_GRAPH:
             return function(*args, **kwargs)
-        if function in _DETACH:  # A linear probe often detaches its backbone's features.
-            return args[0]
-        with recording():
-            if (rule := self.plan.rules.anywhere.get(function)) and in_graph(args):
-                return rule(function, *args, **kwargs)
-            return function(*args, **kwargs)
-
-
-_DETACH = {Tensor.detach, torch.detach}
-_SWITCHES = {torch._C._set_grad_enabled}
+        if (rule := self.plan.rules.anywhere.get(function)) and in_graph(args):
+            return recorded(rule, function, *args, **kwargs)
+        return recorded(function, *args, **kwargs)

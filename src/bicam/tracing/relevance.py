@@ -21,7 +21,7 @@ Share = Callable[[Tensor], Sequence[Tensor]]
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    b = b.float()
+    b = b.to(torch.promote_types(b.dtype, torch.float32))
     return torch.where(b == 0, 0, a / (b + 1e-9)).nan_to_num_(0, 0, 0)
 
 
@@ -55,14 +55,14 @@ def _linear(value: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None
 def _matmul(value: Tensor, a: Tensor, b: Tensor) -> Share:
     def share(relevance: Tensor) -> list[Tensor]:
         ratio = _divide(relevance, value).div_(2)
-        return [(ratio @ b.mT.float()).mul_(a), (a.mT.float() @ ratio).mul_(b)]
+        return [(ratio @ b.mT.to(ratio.dtype)).mul_(a), (a.mT.to(ratio.dtype) @ ratio).mul_(b)]
 
     return share
 
 
 def _add(value: Tensor, a: Tensor, b: Tensor) -> Share:
     def total(x: Tensor) -> Tensor:
-        return x.sum(tuple(range(1, x.ndim)), keepdim=True, dtype=torch.float32)
+        return x.sum(tuple(range(1, x.ndim)), keepdim=True)
 
     def share(relevance: Tensor) -> list[Tensor]:
         ratio = _divide(relevance, value)

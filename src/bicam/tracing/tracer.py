@@ -1,6 +1,7 @@
 """What a method is given: passes over a batch, and gradients of the scores it must explain."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -142,15 +143,21 @@ class Tracer:
         if not layout.fast:
             return self.trace(plan, inputs)
         assert layout.rows is not None
-        try:
-            trace = self.run(Replay(plan, layout.rows, layout.depth), inputs)
-        except Exception:  # The head reads more than it did, or the general path fails as well.
-            self.layout = layout_of(self.model, self.modules, self.inputs, again=True)
-            if self.layout.pooling is not layout.pooling or self.layout.rows != layout.rows:
-                raise Changed from None
-            return self.trace(plan, inputs)
-        trace.replayed = self.replayed = True
-        return trace
+        replay, logits = Replay(plan, layout.rows, layout.depth), None
+        with suppress(
+            Exception
+        ):  # If the fault is not the replay's, the general path meets it too.
+            logits = replay.watch(
+                self.modules, self.model, self.inputs if inputs is None else inputs
+            )
+        if logits is not None and logits.isfinite().all():
+            self.settle(logits)
+            self.replayed = True
+            return Trace(logits, replay.layers, replayed=True)
+        self.layout = layout_of(self.model, self.modules, self.inputs, again=True)
+        if (self.layout.pooling, self.layout.rows) != (layout.pooling, layout.rows):
+            raise Changed
+        return self.trace(plan, inputs)
 
     def head(self, tokens: Tensor) -> Tensor:
         """The logits that the final norm and the head give if the blocks end in these tokens."""

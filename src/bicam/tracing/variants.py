@@ -1,14 +1,16 @@
-"""Passes that skip the blocks, note what the linear layers and norms do, or hide patches."""
+"""Special passes: skipping the blocks, noting linear layers and norms, hiding patches, attacking."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from bicam.errors import BicamError
 from bicam.tracing.attention import Attention
-from bicam.tracing.passes import Flow, Pass, Plan
+from bicam.tracing.passes import Flow, Pass, Plan, recorded
 from bicam.tracing.watcher import Call, Compute, Watcher
 
 
@@ -96,3 +98,23 @@ class Hiding(Watcher):
         return F.scaled_dot_product_attention(
             attention.query, attention.key, attention.value, mask, scale=attention.scale
         )
+
+
+class _Recording(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return recorded(func, *args, **(kwargs or {}))
+
+
+def differentiable(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`forward` with a gradient to its input, even if it runs its backbone under `no_grad`."""
+    blocked = False
+
+    def call(inputs: Tensor) -> Tensor:
+        nonlocal blocked
+        if not blocked and (output := forward(inputs)).requires_grad:
+            return output
+        blocked = True
+        with _Recording():
+            return forward(inputs)
+
+    return call

@@ -81,7 +81,9 @@ class Watcher(TorchFunctionMode, ABC):
         """Every other torch function."""
         return function(*args, **kwargs)
 
-    def watch(self, modules: list[nn.Module], forward: Callable[[Tensor], Any], inputs: Tensor) -> Any:
+    def watch(
+        self, modules: list[nn.Module], forward: Callable[[Tensor], Any], inputs: Tensor
+    ) -> Any:
         self._inputs = inputs.shape
         with ExitStack() as undo:
             for module in modules:
@@ -96,7 +98,9 @@ class Watcher(TorchFunctionMode, ABC):
             return route(self, func, *args, **(kwargs or {}))
         return self.operate(func, *args, **(kwargs or {}))
 
-    def _enter(self, block: nn.Module, adapter: Adapter, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _enter(
+        self, block: nn.Module, adapter: Adapter, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         if threading.get_ident() != self._thread:
             return forward(*args, **kwargs)
         args = args or (kwargs.pop(next(iter(kwargs))),)
@@ -119,7 +123,9 @@ class Watcher(TorchFunctionMode, ABC):
 
     def _not_understood(self, cause: str) -> BicamError:
         assert self.call is not None
-        return BicamError(f"the attention in {type(self.call.block).__name__} is not understood: {cause}")
+        return BicamError(
+            f"the attention in {type(self.call.block).__name__} is not understood: {cause}"
+        )
 
     def _place(self, value: Tensor) -> Place:
         call = self.call
@@ -142,7 +148,9 @@ class Watcher(TorchFunctionMode, ABC):
         self.places.append(place)
         return place
 
-    def _convolution(self, function: Any, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _convolution(
+        self, function: Any, x: Tensor, weight: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         output = self.operate(function, x, weight, *args, **kwargs)
         if not self._ran:
             self._grid = output.shape[2], output.shape[3]
@@ -151,7 +159,9 @@ class Watcher(TorchFunctionMode, ABC):
                 side, patch, cells = x.shape[axis], weight.shape[axis], output.shape[axis]
                 padded = 0 <= side - self._inputs[axis] < patch
                 tiles = side // patch == cells
-                spans.append(patch / (self._inputs[axis] if padded else side) if tiles else 1 / cells)
+                spans.append(
+                    patch / (self._inputs[axis] if padded else side) if tiles else 1 / cells
+                )
             self.patch_span = spans[0], spans[1]
         elif x.shape[1] == self._inputs[1] and not x.requires_grad and weight.shape[2] > 1:
             raise BicamError(_TWICE)

@@ -17,17 +17,25 @@ HEAD_EPOCHS, HEAD_RATE = 50, 1e-3
 
 def class_loss(logits: Tensor, truth: Tensor, multi_label: bool) -> Tensor:
     if multi_label:
-        return F.binary_cross_entropy_with_logits(logits.float(), truth, reduction="none").sum(1).mean()
+        return (
+            F.binary_cross_entropy_with_logits(logits.float(), truth, reduction="none")
+            .sum(1)
+            .mean()
+        )
     return F.cross_entropy(logits.float(), truth)
 
 
-def fit_head(trainer: Trainer, photos: Photos, heads: list[nn.Linear], epochs: int, rate: float) -> None:
+def fit_head(
+    trainer: Trainer, photos: Photos, heads: list[nn.Linear], epochs: int, rate: float
+) -> None:
     """The backbone runs once per photo. The head is fitted on standardised features."""
     seen: list[Tensor] = []
     features, truths = [], []
     with ExitStack() as hooks, trainer.autocast():
         for head in heads:
-            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: seen.append(args[0])))
+            hooks.enter_context(
+                head.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+            )
         for inputs, truth in photos.in_order(trainer.batch_size):
             photos.model.predict(inputs)
             features.append(torch.cat(seen, dim=1).float())
@@ -56,7 +64,9 @@ def fit_head(trainer: Trainer, photos: Photos, heads: list[nn.Linear], epochs: i
         head.bias.data = probe.bias - weight @ mean
 
 
-def fit_whole(trainer: Trainer, photos: Photos, groups: list[tuple[nn.Module, float]], epochs: int) -> None:
+def fit_whole(
+    trainer: Trainer, photos: Photos, groups: list[tuple[nn.Module, float]], epochs: int
+) -> None:
     def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
         return class_loss(photos.model(batch[0]), batch[1], photos.multi_label)
 
@@ -69,5 +79,9 @@ def held_out_score(trainer: Trainer, model: Model, photos: Photos) -> dict[str, 
     logits, truth = map(torch.cat, zip(*pairs, strict=True))
     if not photos.multi_label:
         return {"accuracy": float((logits.argmax(1) == truth.argmax(1)).double().mean())}
-    each = [average_precision(z.numpy(), y.numpy()) for z, y in zip(logits.T, truth.T, strict=True) if y.any()]
+    each = [
+        average_precision(z.numpy(), y.numpy())
+        for z, y in zip(logits.T, truth.T, strict=True)
+        if y.any()
+    ]
     return {"mAP": sum(each) / max(len(each), 1)}

@@ -55,7 +55,10 @@ class Trainer:
             torch.manual_seed(self.seed * 100_003 + epoch)
             order = torch.randperm(count).split(self.batch_size)
             for step, batch in enumerate(batches(order), epoch * per_epoch):
-                warm, cool = min(1, 10 * (step + 1) / total), (1 + math.cos(math.pi * step / total)) / 2
+                warm, cool = (
+                    min(1, 10 * (step + 1) / total),
+                    (1 + math.cos(math.pi * step / total)) / 2,
+                )
                 for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
                     group["lr"] = rate * warm * cool
                 with self.autocast():

@@ -68,7 +68,9 @@ def train(
             raise BicamError(f"{folder} is not empty: give a new folder")
 
     source = open_model(model, headless=True)
-    loaded = replace(source, module=source.module if is_path(model) else copy.deepcopy(source.module))
+    loaded = replace(
+        source, module=source.module if is_path(model) else copy.deepcopy(source.module)
+    )
     library = library_model(loaded.module)
     if not library or library[1] is not loaded.module:
         raise BicamError("training needs a plain timm, transformers or torchvision model")
@@ -76,14 +78,33 @@ def train(
     loaded.module.float().eval().requires_grad_(False)
     loaded.require_preprocess()
     photos, held_out = split_photos(loaded, data)
-    settings = {"kind": kind, "data": str(Path(data).resolve()), "photos": len(photos), "classes": photos.names}
-    settings |= {"epochs": epochs, "finetune": finetune, "rate": rate, "batch_size": batch_size, "seed": seed}
+    settings = {
+        "kind": kind,
+        "data": str(Path(data).resolve()),
+        "photos": len(photos),
+        "classes": photos.names,
+    }
+    settings |= {
+        "epochs": epochs,
+        "finetune": finetune,
+        "rate": rate,
+        "batch_size": batch_size,
+        "seed": seed,
+    }
 
     start = time.monotonic()
     with owning(folder), torch.random.fork_rng([]), torch.inference_mode(False):
         torch.manual_seed(seed)
         settings |= _backbone_identity(loaded, adapter)
-        trainer = Trainer(folder, settings, device, mixed_precision, seed, batch_size, progress or (lambda *_: None))
+        trainer = Trainer(
+            folder,
+            settings,
+            device,
+            mixed_precision,
+            seed,
+            batch_size,
+            progress or (lambda *_: None),
+        )
         adapter.reset_head(loaded.module, len(photos.names))
         loaded.module.to(device).eval()
         loaded.labels = tuple(map(described, photos.names))
@@ -92,6 +113,7 @@ def train(
         if kind != "tscam":
             plan = (epochs, rate) if probing else (HEAD_EPOCHS, HEAD_RATE)
             fit_head(trainer, photos, adapter.heads(loaded.module), *plan)
+        torch.manual_seed(seed)  # Whether the head was fitted or resumed.
         if finetune:
             fit_whole(trainer, photos, [(loaded.module, rate)], epochs)
         elif shape and kind == "tscam":
@@ -122,6 +144,8 @@ def _token_shape(model: Model, photos: Photos) -> dict[str, Any]:
     with model.frozen() as modules:
         place = layout_of(model, modules, blank).places[0]
         if not place.prefix:
-            raise BicamError(f"TS-CAM and ViT-Shapley need a class token, and {model.name} has none")
+            raise BicamError(
+                f"TS-CAM and ViT-Shapley need a class token, and {model.name} has none"
+            )
         width = tokens(model.module, blank).shape[-1]
     return {"width": width, "classes": len(photos.names), "grid": list(place.grid)}

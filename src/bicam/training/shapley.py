@@ -55,7 +55,14 @@ def fit_shapley(
         phi = network.shapley_values(inputs, value(inputs, torch.ones_like(masks[0])))
         return (gains - (masks[:, :, None] * phi).sum(3)).square().sum(2).mean()
 
-    trainer.fit("surrogate", [(network.surrogate, rate)], len(photos), photos.batches, surrogate_loss, epochs)
+    trainer.fit(
+        "surrogate",
+        [(network.surrogate, rate)],
+        len(photos),
+        photos.batches,
+        surrogate_loss,
+        epochs,
+    )
     blank = photos.model.blank_input()[None].to(trainer.device)
     network.empty.copy_(value(blank, torch.zeros(1, patches, dtype=torch.bool))[0])
     network.explainer.load_state_dict(network.surrogate.state_dict())

@@ -75,7 +75,9 @@ def view(
         check_count("top", top)
     sources = list_images(images)
     if len(sources) > MAX_PHOTOS:
-        raise BicamError(f"a report holds at most {MAX_PHOTOS} photos, not {len(sources)}: use scan")
+        raise BicamError(
+            f"a report holds at most {MAX_PHOTOS} photos, not {len(sources)}: use scan"
+        )
     if truth is not None and (len(truth) != len(sources) or failures is not None):
         raise BicamError("truth needs one class per image, and cannot be combined with failures")
     if output is not None:
@@ -83,18 +85,24 @@ def view(
     loaded = load(model)
 
     photos: list[dict[str, Any]] = []
-    for batch in batches(sources, loaded.require_preprocess, lambda x: loaded.batch_size(x, 4), failures=failures):
+    for batch in batches(
+        sources, loaded.require_preprocess, lambda x: loaded.batch_size(x, 4), failures=failures
+    ):
         layout = model_layout(loaded, batch.inputs[0], name)
         labels = loaded.class_names(layout.classes)
         given = [None] * len(sources) if truth is None else truth
-        true = [t if t is None else labels.find(t) for t in given[len(photos) :][: len(batch.items)]]
+        true = [
+            t if t is None else labels.find(t) for t in given[len(photos) :][: len(batch.items)]
+        ]
         count, reason = (top, "as asked") if top else _affordable(layout, len(sources))
         question = Question(top=count, beside=true)
         result = explain_batch(loaded, batch, question, name, settings)
         question = replace(question, versus=result.classes[:, 0].tolist())
         contrasts = explain_batch(loaded, batch, question, name, settings).values.numpy()
         for i, contrast in enumerate(contrasts):
-            photos.append(_pack(result[i], contrast, len(photos)) | {"truth": true[i], "reason": reason})
+            photos.append(
+                _pack(result[i], contrast, len(photos)) | {"truth": true[i], "reason": reason}
+            )
         if progress:
             progress(len(photos), len(sources))
     if not photos:

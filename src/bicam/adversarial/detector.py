@@ -1,0 +1,121 @@
+"""`bicam.Detector`."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import final
+
+import torch
+from torch import Tensor
+
+from bicam.adversarial.instability import instability
+from bicam.errors import BicamError, check_positive
+from bicam.files import PathLike, load_tensors, save_tensors
+from bicam.images import Images, batches, list_images
+from bicam.models import Model, Source, load
+
+VERSION = 1
+Progress = Callable[[int, int], None] | None
+
+
+def _measured(
+    model: Model, images: Images, progress: Progress, failures: list[str] | None
+) -> Iterator[tuple[str | None, Tensor]]:
+    sources, done = list_images(images), 0
+    for batch in batches(sources, model.require_preprocess, model.batch_size, False, failures):
+        yield from zip(
+            (item.source for item in batch.items), instability(model, batch.inputs), strict=True
+        )
+        if progress:
+            progress(done := done + len(batch.items), len(sources))
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Detector:
+    """A screen for adversarial images. It is no defence: an attack that knows it gets past.
+
+    detector = bicam.Detector.fit(model, "clean_photos/")
+    detector.flag(["a.png", "b.png"])
+    """
+
+    model: Model
+    mean: Tensor
+    std: Tensor
+    threshold: float
+    false_alarm_rate: float
+
+    @classmethod
+    def fit(
+        cls,
+        model: Source,
+        clean_images: Images,
+        *,
+        false_alarm_rate: float = 0.05,
+        progress: Progress = None,
+        failures: list[str] | None = None,
+    ) -> "Detector":
+        """Calibrate on a few hundred clean images, like those that it will see.
+
+        Given a list of `failures`, an unreadable image is noted there and left out.
+        """
+        check_positive("false_alarm_rate", false_alarm_rate)
+        if false_alarm_rate >= 1:
+            raise BicamError(f"false_alarm_rate must be below 1, not {false_alarm_rate}")
+
+        def check_enough(count: int) -> None:
+            if count < (least := max(20, math.ceil(2 / false_alarm_rate))):
+                raise BicamError(
+                    f"too few calibration images: a false-alarm rate of {false_alarm_rate:g} "
+                    f"needs at least {least}, not {count}"
+                )
+
+        check_enough(len(sources := list_images(clean_images)))
+        loaded = load(model)
+        rows = [row for _, row in _measured(loaded, sources, progress, failures)]
+        check_enough(len(rows))
+        clean = torch.stack(rows)
+        if (clean.std(0) < 1e-3).all():
+            raise BicamError("the calibration images are all alike: give varied ones")
+        detector = cls(loaded, clean.mean(0), clean.std(0).clamp(min=1e-3), 0.0, false_alarm_rate)
+        # A new clean image exceeds the k-th lowest of n with a chance of 1 - k / (n + 1).
+        rank = math.ceil((len(rows) + 1) * (1 - false_alarm_rate))
+        return replace(detector, threshold=float(detector.combine(clean).kthvalue(rank).values))
+
+    def combine(self, features: Tensor) -> Tensor:
+        return ((features - self.mean) / self.std).mean(-1)
+
+    def scored(
+        self, images: Images, progress: Progress = None, failures: list[str] | None = None
+    ) -> Iterator[tuple[str | None, float]]:
+        """Each image's path and score, as they come."""
+        for source, features in _measured(self.model, images, progress, failures):
+            yield source, float(self.combine(features))
+
+    def score(self, images: Images) -> Tensor:
+        """One number per image; higher is more suspicious. Clean images average 0."""
+        return torch.tensor([score for _, score in self.scored(images)])
+
+    def flag(self, images: Images) -> Tensor:
+        return self.score(images) > self.threshold
+
+    def save(self, path: PathLike) -> None:
+        fields = {"threshold": self.threshold, "false_alarm_rate": self.false_alarm_rate}
+        fields |= {"task": self.model.task, **self.model.identity()}  # type: ignore[dict-item]
+        save_tensors(path, "detector", VERSION, {"mean": self.mean, "std": self.std}, fields)
+
+    @classmethod
+    def load(cls, path: PathLike, model: Source) -> "Detector":
+        """Open a detector for the model that it was fitted on."""
+        tensors, fields = load_tensors(path, "detector", VERSION)
+        loaded = load(model)
+        identity = json.loads(json.dumps(loaded.identity()))
+        if identity["weights"] != fields["weights"]:
+            raise BicamError(f"{path} was fitted on another model, or on other weights or dtype")
+        if fields["preprocess"] and identity["preprocess"] not in (None, fields["preprocess"]):
+            raise BicamError(f"{path} was fitted with other preprocessing")
+        loaded = replace(loaded, task=fields["task"])
+        return cls(
+            loaded, tensors["mean"], tensors["std"], fields["threshold"], fields["false_alarm_rate"]
+        )

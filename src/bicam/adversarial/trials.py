@@ -1,0 +1,121 @@
+"""One version of one photo (clean, harmlessly changed or attacked), as a job for the runner."""
+
+import io
+import zlib
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from bicam.adversarial.attacking import as_image, perturb, png
+from bicam.adversarial.instability import instability
+from bicam.explanation import explain
+from bicam.images import read_photo
+from bicam.models import Model, probabilities
+from bicam.runs import Job, storable
+
+CLEAN, NOISE, JPEG = "clean", "noise", "jpeg"
+NOISE_BUDGET, JPEG_QUALITY = 8, 75
+
+
+class Trial(NamedTuple):
+    version: str
+    path: Path
+    truth: tuple[int, ...]
+
+
+def split_attack(version: str) -> tuple[str, int]:
+    kind, _, budget = version.partition(":")
+    return kind, int(budget or 8)
+
+
+@final
+@dataclass
+class Trials(Job):
+    model: Model
+    classes: int
+    seed: int
+    batch_size: int
+
+    schema = pa.schema(
+        {
+            "key": pa.string(),
+            "version": pa.string(),
+            "path": pa.string(),
+            "wrong": pa.bool_(),
+            "instability": pa.list_(pa.float32()),
+            "pnr": pa.float32(),
+            "confidence": pa.float32(),
+            "squeezing": pa.float32(),
+            "png": pa.binary(),
+            "error": pa.string(),
+        }
+    )
+
+    def read(self, trial: Trial) -> tuple[Trial, Tensor]:
+        return trial, self.model.require_preprocess().pixels(read_photo(trial.path))[0]
+
+    def process(self, decoded: list[tuple[Trial, Tensor]]) -> list[dict[str, Any]]:
+        groups = groupby(decoded, key=lambda entry: entry[0].version)
+        return [row for _, group in groups for row in self._rows(*zip(*group, strict=True))]
+
+    def _changed(self, trials: tuple[Trial, ...], pixels: Tensor) -> Tensor:
+        version = trials[0].version
+        seeds = [
+            zlib.crc32(storable(f"{self.seed} {trial.path.name}").encode()) for trial in trials
+        ]
+        if version == CLEAN:
+            return pixels
+        if version == NOISE:
+            noise = [
+                np.random.default_rng(s).integers(-NOISE_BUDGET, NOISE_BUDGET + 1, pixels.shape[1:])
+                for s in seeds
+            ]
+            return (pixels + torch.from_numpy(np.stack(noise))).clamp(0, 255).byte()
+        if version == JPEG:
+            return torch.stack([_through_jpeg(image) for image in pixels])
+        truth = torch.zeros(len(trials), self.classes, dtype=torch.bool)
+        for row, trial in zip(truth, trials, strict=True):
+            row[list(trial.truth)] = True
+        kind, budget = split_attack(version)
+        return perturb(self.model, kind, pixels, truth, budget, None, seeds)
+
+    def _rows(self, trials: tuple[Trial, ...], clean: tuple[Tensor, ...]) -> list[dict[str, Any]]:
+        pixels = self._changed(trials, torch.stack(clean))
+        inputs = self.model.require_preprocess().normalise(pixels)
+        result = explain(self.model, inputs, method="bicam")
+        halved = F.interpolate(inputs, scale_factor=0.5, mode="bilinear", antialias=True)
+        squeezed = self.model.predict(F.interpolate(halved, inputs.shape[2:], mode="bilinear"))
+        change = (
+            (probabilities(squeezed.cpu(), self.model.task) - result.probabilities).abs().sum(1)
+        )
+        features, attacked = (
+            instability(self.model, inputs),
+            trials[0].version not in (CLEAN, NOISE, JPEG),
+        )
+        return [
+            {
+                "version": trial.version,
+                "path": storable(str(trial.path)),
+                "wrong": int(result.classes[i]) not in trial.truth,
+                "instability": features[i].tolist(),
+                "pnr": float(result.pnr[i]),
+                "confidence": float(result.probabilities[i].max()),
+                "squeezing": float(change[i]),
+                "png": png(as_image(pixels[i])) if attacked else None,
+            }
+            for i, trial in enumerate(trials)
+        ]
+
+
+def _through_jpeg(pixels: Tensor) -> Tensor:
+    buffer = io.BytesIO()
+    as_image(pixels).save(buffer, "JPEG", quality=JPEG_QUALITY)
+    return torch.from_numpy(np.atleast_3d(np.array(Image.open(buffer)))).permute(2, 0, 1)

@@ -1,0 +1,197 @@
+import csv
+import json
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+import bicam
+import zoo
+from bicam.files import save_records
+from bicam.runs import read_rows, shard_paths
+from bicam.statistics import Ranking, interval
+from layouts import make_imagenet, make_voc
+from zoo import assert_same
+
+
+def plain_curve(module, image, values, target, descending, counts):
+    order, curve = values.flatten().argsort(descending=descending).tolist(), []
+    for count in counts:
+        removed = image.clone()
+        for row, col in (divmod(cell, 6) for cell in order[:count]):
+            removed[:, 8 * row : 8 * row + 8, 8 * col : 8 * col + 8] = 0
+        curve.append(module(removed[None]).softmax(1)[0, target].item())
+    return torch.tensor(curve)
+
+
+@pytest.mark.parametrize(("steps", "counts"), [(None, range(25)), (4, range(0, 25, 6))])
+def test_the_curves_match_a_plain_loop(steps, counts):
+    module, inputs = zoo.build()
+    result = bicam.explain(module, inputs, classes=[2, 5])
+    found = bicam.faithfulness(module, inputs, result, steps=steps)
+    lif, mif = (
+        plain_curve(module, inputs[1], result.values[1, 1], 5, d, counts) for d in (False, True)
+    )
+    assert_same(found.lif["probability"][1, 1], lif)
+    assert_same(found.mif["probability"][1, 1], mif)
+    assert_same(found.score()[1, 1], torch.trapezoid(lif - mif, dx=1 / (len(counts) - 1)), 1e-3)
+    as_tensor = bicam.faithfulness(module, inputs, result.values[:, 1], target=5, steps=steps)
+    assert_same(as_tensor.score("logit")[:, 0], found.score("logit")[:, 1])
+
+
+def test_ties_are_broken_by_the_seed():
+    module, inputs = zoo.build()
+    a, b, c = (
+        bicam.faithfulness(module, inputs, torch.ones(2, 4, 6), seed=s).score() for s in (0, 0, 1)
+    )
+    assert torch.equal(a, b)
+    assert not torch.equal(a, c)
+
+
+def test_the_fills(model):
+    grey = torch.full((1, 3, 32, 48), 0.3)
+    blur, black = (
+        bicam.faithfulness(model, grey, torch.rand(1, 4, 6), target=1, fill=f).mif["logit"][0, 0]
+        for f in ("blur", "black")
+    )
+    assert_same(blur, blur[:1].expand(25))
+    assert_same(black[-1], model.predict(torch.full_like(grey, -1))[0, 1])
+
+
+def test_localization_by_hand():
+    values = torch.tensor([[[4.0, 3, 1, -2], [0, 3, -1, -4]]])
+    target, rival = torch.tensor([[[[1, 0, 1, 0], [0, 1, 0, 0]]], [[[0, 0, 0, 1], [0, 0, 0, 1]]]])
+    found = {
+        name: score.item() for name, score in bicam.localization(values, target, rival).items()
+    }
+    expected = {
+        "pixel_accuracy": 6 / 8,
+        "iou": 2 / 4,
+        "f1": 2 / 3,
+        "precision": 2 / 3,
+        "recall": 2 / 3,
+        "pointing": 1,
+        "average_precision": (1 + 2 / 3 + 3 / 4) / 3,
+        "object_red": 1,
+        "rival_blue": 1,
+        "negative_iou": 1 / 2,
+        "negative_precision": 1,
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    assert bicam.localization(values, target, void=values == 3)["iou"].item() == 1 / 2
+    assert bicam.localization(values, target, boxes=True)["iou"].item() == pytest.approx(3 / 6)
+
+
+def test_a_flat_map_scores_the_objects_share():
+    target = torch.zeros(1, 50, 70)
+    target[:, :10] = 1
+    found = bicam.localization(torch.ones(1, 7, 7), target)
+    assert [
+        found[name].item() for name in ("iou", "pointing", "average_precision")
+    ] == pytest.approx([0.2] * 3)
+
+
+@given(st.lists(st.integers(0, 5), min_size=1), st.lists(st.integers(0, 5), min_size=1))
+def test_auroc_is_the_chance_of_outranking(clean, attacked):
+    ranking = Ranking.of(clean + attacked, [False] * len(clean) + [True] * len(attacked))
+    assert ranking.auroc == pytest.approx(
+        np.mean([(a > c) + (a == c) / 2 for a, c in product(attacked, clean)])
+    )
+    precisions = [
+        sum(a >= t for a in attacked) / sum(s >= t for s in clean + attacked) for t in attacked
+    ]
+    assert ranking.average_precision == pytest.approx(np.mean(precisions))
+
+
+def test_the_interval_is_students():
+    values = [0.1, 0.5, 0.4, 0.9]
+    mean, margin = interval(values)
+    assert (mean - margin, mean + margin) == pytest.approx(
+        tuple(stats.ttest_1samp(values, 0).confidence_interval())
+    )
+
+
+def test_random_weights_change_the_map_and_not_the_model():
+    module, inputs = zoo.build(images=8)
+    result, attention = (
+        bicam.explain(module, inputs, target=1, method=m) for m in ("bicam+", "rollout")
+    )
+    assert (
+        bicam.similarity(result, bicam.explain(bicam.randomised(module), inputs, target=1)).mean()
+        < 0.5
+    )
+    new_head = bicam.randomised(module, "head")
+    assert (
+        bicam.similarity(attention, bicam.explain(new_head, inputs, method="rollout")).min() > 0.999
+    )
+    assert torch.equal(result.values, bicam.explain(module, inputs, target=1).values)
+
+
+def test_evaluate_equals_the_functions_and_pairs_the_methods(model, folders):
+    result = bicam.evaluate(
+        model, folders, methods=["bicam+", "agcam"], metrics=["faithfulness", "sanity"], steps=4
+    )
+    paths = sorted(folders.rglob("*.png"))
+    target = [path.parent.name for path in paths]
+    ours, theirs = (
+        bicam.faithfulness(
+            model, paths, bicam.explain(model, paths, target=target, method=m), steps=4
+        ).score()[:, 0]
+        for m in ("bicam+", "agcam")
+    )
+    records = {r["method"]: r for r in result.records if r["score"] == "faithfulness"}
+    assert list(records) == ["bicam+", "agcam", "random", "centre", "whole image"]
+    assert (records["bicam+"]["n"], records["bicam+"]["mean"]) == (
+        12,
+        pytest.approx(ours.mean().item(), abs=1e-5),
+    )
+    assert (records["agcam"]["difference"], records["agcam"]["difference_margin"]) == pytest.approx(
+        interval(theirs - ours), abs=1e-5
+    )
+    assert result.mean("centre", "random_all") == pytest.approx(1)
+
+
+def test_boxes_count_correct_photos_only(model, tmp_path):
+    model.module.head.bias.data[0] += 100
+    class_map = {f"n{index:08}": index for index in range(7)}
+    result = bicam.evaluate(
+        model, make_imagenet(tmp_path), metrics="localization", class_map=class_map
+    )
+    assert {record["n"] for record in result.records} == {2}
+    assert result.mean("whole image", "iou") == pytest.approx(700 / 2400, abs=0.01)
+
+
+def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):
+    (tmp_path / "map.csv").write_text("name,class\ncat,kitty\n")
+    words = (
+        "evaluate",
+        make_voc(tmp_path / "voc"),
+        "--task",
+        "multi-label",
+        "--steps",
+        3,
+        "--class-map",
+        "map.csv",
+        "-o",
+        "run",
+    )
+    _, out, _ = command(*words, "--limit", 2)
+    assert all(
+        text in out for text in ("n = 2", "negative_iou", "rival_blue", "whole image", "paired")
+    )
+    status, out, _ = command(*words, "--json", "--table", "t.csv", "--plot", "c.png")
+    keys = [row["key"] for row in read_rows(shard_paths("run"))]
+    assert (status, len(keys), len(set(keys))) == (0, 48, 48)
+    table = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))
+    assert [float(row["mean"]) for row in table] == [record["mean"] for record in json.loads(out)]
+    assert (tmp_path / "c.png").stat().st_size > 10_000
+    assert "other settings (fill)" in command(*words, "--fill", "blur")[2]
+
+
+def test_text_starts_no_formula_in_a_csv(tmp_path):
+    save_records(tmp_path / "t.csv", [{"image": "=1+1.png", "score": -1.5}])
+    assert (tmp_path / "t.csv").read_text().split() == ["image,score", "'=1+1.png,-1.5"]

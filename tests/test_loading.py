@@ -1,0 +1,157 @@
+import json
+
+import pytest
+import timm
+import torch
+import transformers as tf
+from safetensors.torch import save_file
+from torchvision import transforms as T
+from torchvision.models import ViT_B_16_Weights
+from torchvision.transforms import v2
+
+import bicam
+import zoo
+from bicam.labels import Labels, imagenet
+from conftest import noise_photo
+from zoo import assert_same
+
+
+def test_a_transformers_folder_brings_its_labels_and_preprocessing(tmp_path):
+    module = zoo.lively(zoo.hf("ViT", id2label=dict(enumerate(zoo.NAMES))))
+    processor = tf.ViTImageProcessor(size={"height": 32, "width": 32})
+    module.save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    result = bicam.explain(tmp_path, noise_photo(), target="Kitty")
+    assert result.labels == [["cat, kitty"]]
+    assert_same(
+        result.logits, module(**processor(noise_photo(), return_tensors="pt")).logits.detach(), 2e-2
+    )
+
+
+def test_a_transformers_backbone_is_not_given_a_random_head(tmp_path):
+    zoo.hf("Dinov2", head="Model").save_pretrained(tmp_path)
+    with pytest.raises(bicam.BicamError, match="bicam train head"):
+        bicam.load(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["state_dict", "save_pretrained"])
+def test_transformers_weights_size_the_head(form, tmp_path):
+    zoo.hf("ViT").save_pretrained(tmp_path / "base")
+    tuned, inputs = zoo.build("hf-vit-sdpa")
+    tuned.classifier = torch.nn.Linear(24, 3)
+    tuned.save_pretrained(tmp_path)
+    if form == "state_dict":
+        save_file(tuned.state_dict(), tmp_path / "model.safetensors")
+    model = bicam.load(tmp_path / "base", weights=tmp_path / "model.safetensors")
+    assert_same(model.predict(inputs), tuned(inputs).logits.detach())
+
+
+def test_timm_weights_size_the_head_and_drop_imagenets_names(tmp_path):
+    tuned = timm.create_model("test_vit", num_classes=3).eval()
+    torch.save({"state_dict": torch.nn.DataParallel(tuned).state_dict()}, tmp_path / "w.pt")
+    model, inputs = (
+        bicam.load("timm/test_vit", weights=tmp_path / "w.pt"),
+        torch.randn(1, 3, 160, 160),
+    )
+    assert model.labels is None
+    assert_same(model.predict(inputs), tuned(inputs).detach())
+    with pytest.raises(bicam.BicamError, match="do not fit"):
+        bicam.load("test_vit2", weights=tmp_path / "w.pt")
+
+
+def test_a_torchvision_name_takes_weights(tmp_path):
+    from torchvision.models import swin_t
+
+    tuned, inputs = swin_t(num_classes=2).eval(), torch.randn(1, 3, 64, 64)
+    torch.save(tuned.state_dict(), tmp_path / "w.pth")
+    model = bicam.load("torchvision/swin_t", weights=tmp_path / "w.pth", labels=["a", "b"])
+    assert model.preprocess.size == 232
+    assert_same(model.predict(inputs), tuned(inputs).detach())
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_pickled_code_never_runs(tmp_path):
+    torch.save({"x": Trap(tmp_path / "ran")}, tmp_path / "w.pt")
+    with pytest.raises(bicam.BicamError, match="pickled code"):
+        bicam.load("test_vit", weights=tmp_path / "w.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_remote_code_never_runs(tmp_path):
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(bicam.BicamError, match="custom code"):
+        bicam.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_photos_are_refused_where_the_preprocessing_is_unknown(photo):
+    with pytest.raises(bicam.BicamError, match=r"preprocessing .* is unknown"):
+        bicam.explain(torch.nn.Sequential(zoo.timm_vit()), photo)
+
+
+@pytest.mark.parametrize("size", [(301, 250), (250, 333)])
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor(), T.Normalize([0.4], [0.2])]),
+        v2.Compose(
+            [v2.Resize((20, 30), 3), v2.Grayscale(), v2.ToImage(), v2.ToDtype(torch.float32, True)]
+        ),
+        ViT_B_16_Weights.DEFAULT.transforms(),
+        timm.data.create_transform(224, crop_pct=0.9, interpolation="bicubic"),
+        tf.BitImageProcessor(size={"shortest_edge": 41}, crop_size=32),
+    ],
+)
+def test_a_converted_pipeline_gives_the_originals_pixels(pipeline, size):
+    photo, steps = noise_photo(size=size), bicam.Preprocess.convert(pipeline)
+    expected = pipeline(photo)
+    expected = expected if torch.is_tensor(expected) else expected["pixel_values"][0]
+    assert_same(steps.normalise(steps.pixels(photo)[0]), expected, 0.02)
+
+
+def test_a_random_pipeline_is_refused():
+    with pytest.raises(bicam.BicamError, match="RandomResizedCrop"):
+        bicam.Preprocess.convert(T.Compose([T.RandomResizedCrop(32), T.ToTensor()]))
+
+
+def test_a_label_file_as_windows_saves_it(tmp_path):
+    path = tmp_path / "labels.txt"
+    path.write_bytes(b"\xef\xbb\xbf" + " \r\n".join(zoo.NAMES).encode() + b"\r\n\r\n")
+    assert bicam.load(zoo.timm_vit(), labels=path).labels == tuple(zoo.NAMES)
+    for text, message in (("a\nb\n", r"2 labels, but .* 7 classes"), ("a\n\nb", "line 2")):
+        path.write_text(text)
+        with pytest.raises(bicam.BicamError, match=message):
+            bicam.load(zoo.timm_vit(), labels=path)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        ("crane", "ambiguous.*5 crane, bird; 6 crane, machine"),
+        ("kity", "candidates: 2 cat"),
+        (7, "0 to 6"),
+        (-1, "0 to 6"),
+        (1.0, "an index or a name"),
+        (True, "an index or a name"),
+    ],
+)
+def test_a_wrong_class_lists_the_candidates(wanted, message):
+    with pytest.raises(bicam.BicamError, match=message):
+        Labels(zoo.NAMES).find(wanted)
+
+
+def test_wordnet_ids_and_synonyms_reach_imagenets_classes():
+    labels = Labels(ViT_B_16_Weights.DEFAULT.meta["categories"])
+    assert [labels.find(key) for key in imagenet()] == list(range(1000))
+    assert labels.find("tinca_tinca") == 0
+    assert Labels(["dog", "tench, Tinca tinca"]).find("n01440764") == 1
+    assert Labels(["7", "3"]).find("3") == 1

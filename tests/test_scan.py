@@ -1,0 +1,172 @@
+import errno
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+
+import bicam
+import zoo
+from bicam.files import owning
+from bicam.runs import runner
+from conftest import save_photo
+from zoo import assert_same
+
+
+def paths_in(run):
+    return sorted(pd.read_parquet(run)["path"])
+
+
+def test_rows_open_everywhere_and_turn_back_into_explanations(model, folders, tmp_path):
+    (folders / "eel" / "broken.jpg").write_text("no")
+    run = bicam.scan(model, folders, tmp_path / "run")
+    frame = pd.read_parquet(run.folder)
+    assert len(frame) == len(pl.read_parquet(run.folder)) == 13
+    assert duckdb.sql(f"select count(error) from '{run.folder}/*.parquet'").fetchall() == [(1,)]
+    for _, row in frame[frame.error.isna()].iterrows():
+        assert row.true_class == {"eel": 4, "Dog": 3, "kitty": 2}[Path(row.path).parent.name]
+        classes = [int(c) for c in dict.fromkeys([row.predicted_class, row.true_class])]
+        expected = bicam.explain(model, row.path, classes=classes)
+        for result in (run.explanation(row), run.explanation(row.path)):
+            assert_same(result.heatmap(0, -1), expected.heatmap(0, -1))
+            assert result.labels == expected.labels
+    assert "broken.jpg" in run.summary()["failed"][0]
+
+
+def test_a_second_run_picks_up_new_and_mended_files(model, folders, tmp_path):
+    (folders / "eel" / "late.png").touch()
+    bicam.scan(model, folders, tmp_path / "run")
+    for name in ("late.png", "new.png"):
+        save_photo(folders / "eel" / name)
+    assert bicam.scan(model, folders, tmp_path / "run").summary()["images"] == 14
+    assert paths_in(tmp_path / "run") == sorted(map(str, folders.rglob("*.png")))
+
+
+def test_another_model_or_method_or_writer_is_refused(model, folders, tmp_path):
+    bicam.scan(model, folders, tmp_path / "run")
+    with pytest.raises(bicam.BicamError, match=r"other settings \(weights\)"):
+        bicam.scan(zoo.small_model(seed=1), folders, tmp_path / "run")
+    with pytest.raises(bicam.BicamError, match=r"other settings \(settings\)"):
+        bicam.scan(model, folders, tmp_path / "run", method="bicam+:rivals=0")
+    with owning(tmp_path / "run"), pytest.raises(bicam.BicamError, match="another process"):
+        bicam.scan(model, folders, tmp_path / "run")
+
+
+KILLED = """
+import os, sys, bicam, zoo, pyarrow.parquet as pq
+from bicam.runs import runner
+runner.SHARD_ROWS, write, calls = 4, pq.write_table, []
+def dying(table, path, **options):
+    calls.append(write(table, path, **options))
+    if len(calls) == 2:
+        os.truncate(path, 100)
+        os._exit(9)
+pq.write_table = dying
+bicam.scan(zoo.small_model(), *sys.argv[1:])
+"""
+
+
+def test_a_run_killed_while_writing_is_finished_with_each_image_once(model, folders, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", KILLED, folders, tmp_path / "run"], cwd=Path(__file__).parent
+    )
+    assert (done.returncode, len(paths_in(tmp_path / "run"))) == (9, 4)
+    bicam.scan(model, folders, tmp_path / "run")
+    assert paths_in(tmp_path / "run") == sorted(map(str, folders.rglob("*.png")))
+    assert not list((tmp_path / "run").glob("*.partial"))
+
+
+def test_a_full_disk_loses_only_the_shard_in_progress(model, folders, tmp_path, monkeypatch):
+    write = pq.write_table
+
+    def filling(table, path, **options):
+        write(table, path, **options)
+        if list(path.parent.glob("*.parquet")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "SHARD_SECONDS", 0)
+        patch.setattr(pq, "write_table", filling)
+        with pytest.raises(bicam.BicamError, match="No space left"):
+            bicam.scan(model, folders, tmp_path / "run")
+    assert 0 < len(paths_in(tmp_path / "run")) < 12
+    assert bicam.scan(model, folders, tmp_path / "run").summary()["images"] == 12
+
+
+def test_folders_that_are_no_classes(model, folders, tmp_path):
+    save_photo(folders / "2024" / "x.png")
+    with pytest.raises(bicam.BicamError, match=r"'2024' names none.*--class-map"):
+        bicam.scan(model, folders, tmp_path / "a")
+    assert bicam.scan(model, folders, tmp_path / "b", truth=False).summary()["labelled"] == 0
+    assert (
+        bicam.scan(model, folders, tmp_path / "c", class_map={"2024": "ant"}).summary()["labelled"]
+        == 13
+    )
+
+
+def test_the_command_takes_a_csv_and_writes_its_pictures(command, model, folders, tmp_path):
+    (folders / "list.csv").write_text(
+        "path,label\neel/0.png,ant\nDog/1.png,3\neel/3.png,ant\nkitty/2.png,\ngone.png,\n"
+    )
+    status, out, err = command(
+        "scan",
+        folders / "list.csv",
+        "-o",
+        "run",
+        "--report",
+        "r.html",
+        "--mean-maps",
+        "m.png",
+        "--json",
+    )
+    summary = json.loads(out)
+    assert (status, summary["images"], summary["labelled"], "gone.png" in err) == (1, 4, 3, True)
+    assert all((tmp_path / name).exists() for name in ("r.html", "m.png"))
+    maps = bicam.explain(
+        model, [folders / "eel/0.png", folders / "eel/3.png"], target="ant"
+    ).values[:, 0]
+    assert_same(
+        bicam.ScanRun("run").mean_maps()[0][0], (maps / maps.abs().mean((1, 2), True)).mean(0)
+    )
+
+
+def dying_once(marker, driver):
+    def hook(*_):
+        if os.getpid() != driver:
+            (marker.parent / f"worker-{os.getpid()}").touch()
+            if not marker.exists():
+                marker.touch()
+                os._exit(1)
+
+    return hook
+
+
+def test_ray_gives_the_same_rows_although_a_worker_dies(model, folders, tmp_path, monkeypatch):
+    from bicam.runs.cluster import LOCAL, connected
+
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    (folders / "eel" / "broken.jpg").touch()
+    model.module.register_forward_pre_hook(dying_once(tmp_path / "died", os.getpid()))
+    with connected(LOCAL, num_cpus=2) as ray:
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        runs = [
+            bicam.scan(model, folders, tmp_path / str(where), ray=where) for where in (None, LOCAL)
+        ]
+        tables = [bicam.evaluate(model, folders, steps=2, ray=where) for where in (None, LOCAL)]
+    here, there = (pd.read_parquet(run.folder).sort_values("path") for run in runs)
+    assert here[["path", "true_label", "error"]].to_csv(index=False) == there[
+        ["path", "true_label", "error"]
+    ].to_csv(index=False)
+    assert_same(
+        *(np.stack([np.stack(m) for m in frame["map"].dropna()]) for frame in (here, there))
+    )
+    assert_same(*([record["mean"] for record in table.records] for table in tables))
+    assert (tmp_path / "died").exists()
+    assert len(list(tmp_path.glob("worker-*"))) >= 3

@@ -1,0 +1,152 @@
+import math
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import bicam
+import plain
+import zoo
+from bicam.training.shapley import masked_logits, random_masks, shapley_kernel
+from layouts import make_voc
+from zoo import assert_same
+
+SQUARE = bicam.Preprocess((32, 32), mean=(0.5,) * 3, std=(0.25,) * 3)
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    """Grey noise with one red or blue quarter."""
+    root, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for number in range(80):
+        pixels, (y, x) = (
+            random.integers(110, 146, (32, 32, 3), dtype=np.uint8),
+            16 * random.integers(0, 2, 2),
+        )
+        pixels[y : y + 16, x : x + 16, 2 * (number % 2)] = 255
+        (folder := root / ("red", "blue")[number % 2]).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    return root
+
+
+def backbone(**options):
+    return bicam.load(zoo.lively(zoo.timm_vit(img_size=32, **options)), preprocess=SQUARE)
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: zoo.timm_vit("deit_tiny_distilled_patch16_224", img_size=32),
+        lambda: zoo.hf("Dinov2"),
+        lambda: zoo.hf("Swin"),
+    ],
+)
+def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
+    build, finetune, colours, tmp_path
+):
+    model = bicam.load(
+        zoo.lively(build()),
+        preprocess=bicam.Preprocess((64, 64)) if "Swin" in type(build()).__name__ else SQUARE,
+    )
+    before = model.identity()
+    report = bicam.train(
+        "head", model, colours, tmp_path, finetune=finetune, epochs=2 if finetune else None
+    )
+    paths = sorted(colours.rglob("*.png"))
+    labels = bicam.explain(tmp_path, paths).labels
+    assert report["accuracy"] >= 0.8
+    assert (
+        np.mean([label == [path.parent.name] for label, path in zip(labels, paths, strict=True)])
+        >= 0.8
+    )
+    assert (report["train_photos"], report["held_out_photos"], model.identity()) == (64, 16, before)
+
+
+def test_the_command_fits_a_multi_label_head_and_keeps_what_exists(command, tmp_path):
+    words = "train", "head", "--data", make_voc(tmp_path / "voc"), "-o", "out"
+    status, out, _ = command(*words)
+    assert (status, "mAP" in out, bicam.load("out").task) == (0, True, "multi-label")
+    assert "not empty" in command(*words)[2]
+
+
+@pytest.mark.parametrize("kind", ["tscam", "shapley"])
+def test_a_stopped_training_ends_where_an_unbroken_one_does(kind, colours, tmp_path):
+    steps = []
+
+    def stop(done, total, stage):
+        if (done, total) == (6, 8):
+            raise KeyboardInterrupt
+
+    bicam.train(kind, backbone(), colours, tmp_path / "whole", epochs=2)
+    with pytest.raises(KeyboardInterrupt):
+        bicam.train(kind, backbone(), colours, tmp_path / "broken", epochs=2, progress=stop)
+    with pytest.raises(bicam.BicamError, match="other settings"):
+        bicam.train(kind, backbone(), colours, tmp_path / "broken", epochs=3)
+    bicam.train(
+        kind,
+        backbone(),
+        colours,
+        tmp_path / "broken",
+        epochs=2,
+        progress=lambda *a: steps.append(a),
+    )
+    assert next(done for done, total, _ in steps if total == 8) == 5
+    assert bicam.load(tmp_path / "broken").identity() == bicam.load(tmp_path / "whole").identity()
+
+
+def test_tscam_matches_its_formula(colours, tmp_path):
+    assert bicam.train("tscam", backbone(), colours, tmp_path, learning_rate=1e-3)["accuracy"] > 0.9
+    network, image = bicam.load(tmp_path).module, torch.randn(3, 32, 32)
+    run = plain.HandViT(network.backbone, image)
+    patches = network.backbone.norm(run.layers[-1].result)[1:].T.reshape(1, 24, 4, 4)
+    semantic = network.head(patches)[0].detach()
+    result = bicam.explain(tmp_path, image, classes="all", method="tscam")
+    assert_same(result.logits[0], semantic.mean((1, 2)))
+    assert_same(
+        result.values[0],
+        semantic * plain.on_grid(sum(n.A[:, 0].mean(0) for n in run.layers), image),
+    )
+
+
+def test_mask_sizes_follow_the_shapley_kernel():
+    torch.manual_seed(0)
+    masks = random_masks(shapley_kernel(4), 20_000)
+    assert masks.sum(1).bincount(minlength=5) / 20_000 == pytest.approx(
+        [0, 4 / 11, 3 / 11, 4 / 11, 0], abs=0.015
+    )
+    assert masks.float().mean(0) == pytest.approx([0.5] * 4, abs=0.015)
+
+
+def test_vit_shapley_approaches_the_exact_values_on_four_patches(colours, tmp_path):
+    bicam.train(
+        "shapley",
+        backbone(patch_size=16, depth=2),
+        colours,
+        tmp_path,
+        epochs=40,
+        learning_rate=2e-3,
+    )
+    model, paths = bicam.load(tmp_path), sorted(colours.rglob("*.png"))[2::5]
+    inputs = torch.stack([SQUARE.normalise(SQUARE.pixels(Image.open(path))[0]) for path in paths])
+    surrogate = model.module.surrogate
+
+    def value(shown):
+        tokens = surrogate._pos_embed(surrogate.patch_embed(inputs))[:, [True, *map(bool, shown)]]
+        return surrogate.head(surrogate.norm(surrogate.blocks(tokens))[:, 0]).softmax(1).detach()
+
+    worth = {shown: value(shown) for shown in product((0, 1), repeat=4)}
+    hidden = masked_logits(
+        model.module, inputs, torch.tensor([[True, False, False, True]] * len(paths))
+    )
+    assert_same(hidden.softmax(1).detach(), worth[1, 0, 0, 1])
+    exact = torch.zeros(len(paths), 2, 4)
+    for shown, patch in product(worth, range(4)):
+        if not shown[patch]:
+            gain = worth[(*shown[:patch], 1, *shown[patch + 1 :])] - worth[shown]
+            exact[..., patch] += gain / (4 * math.comb(3, sum(shown)))
+    values = bicam.explain(model, paths, classes="all", method="vit-shapley").values.flatten(2)
+    assert_same(values.sum(2), worth[1, 1, 1, 1] - worth[0, 0, 0, 0])
+    assert (values - exact).norm() < 0.3 * (exact - exact.mean(2, keepdim=True)).norm()
