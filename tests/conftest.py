@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import torch
+import zoo
 from hypothesis import settings
 from PIL import Image
 
-import zoo
 from bicam.cli import run
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)

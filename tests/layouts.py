@@ -1,9 +1,8 @@
 """Tiny datasets in the official layouts. The photos are 60 x 40."""
 
 import numpy as np
-from PIL import Image
-
 from conftest import save_photo
+from PIL import Image
 
 
 def make_imagenet(root, classes=(0, 1, 2, 3, 4, 0)):

@@ -11,7 +11,6 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import nn
-
 from zoo import logits
 
 SOFTMAX, MATMUL, LAYER_NORM = torch.softmax, torch.matmul, F.layer_norm

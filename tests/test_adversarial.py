@@ -3,12 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
-
-import bicam
 import zoo
-from bicam.adversarial import attacks
 from conftest import noise_photo, save_photo
 from zoo import assert_same
+
+import bicam
+from bicam.adversarial import attacks
 
 
 @pytest.mark.parametrize("kind", ["pgd", "mi-fgsm", "cw", "adaptive"])

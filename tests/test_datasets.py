@@ -2,13 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from conftest import noise_photo, save_photo
+from layouts import make_imagenet, make_voc
 from PIL import Image
 
 import bicam
 from bicam.datasets import cases_of, match_classes, open_dataset, read_image_list
 from bicam.labels import Labels
-from conftest import noise_photo, save_photo
-from layouts import make_imagenet, make_voc
 
 
 def regions(case):

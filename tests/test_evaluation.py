@@ -5,17 +5,17 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+import zoo
 from hypothesis import given
 from hypothesis import strategies as st
+from layouts import make_imagenet, make_voc
 from scipy import stats
+from zoo import assert_same
 
 import bicam
-import zoo
 from bicam.files import save_records
 from bicam.runs import read_rows, shard_paths
 from bicam.statistics import Ranking, interval
-from layouts import make_imagenet, make_voc
-from zoo import assert_same
 
 
 def plain_curve(module, image, values, target, descending, counts):

@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from conftest import save_photo
 from PIL import Image
+from zoo import assert_same
 
 import bicam
-from conftest import save_photo
-from zoo import assert_same
 
 
 def test_the_sample_is_explained_on_the_fast_path(command, tmp_path):
@@ -122,5 +122,5 @@ def test_no_network_gets_one_line(tmp_path):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, bicam.cli; bicam.cli.run(['explain', '--help']); assert 'torch' not in sys.modules"
+    code = "import sys, bicam.cli as c; c.run(['explain', '-h']); assert 'torch' not in sys.modules"
     assert "--versus" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -3,14 +3,14 @@ from dataclasses import FrozenInstanceError, replace
 import numpy as np
 import pytest
 import torch
+import zoo
+from conftest import noise_photo
 from matplotlib.text import Text
 from safetensors.torch import save_file
+from zoo import assert_same
 
 import bicam
-import zoo
 from bicam.palette import colour_limit
-from conftest import noise_photo
-from zoo import assert_same
 
 
 def texts(figure):

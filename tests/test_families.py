@@ -1,13 +1,13 @@
 """Every model family, against the plain formulas."""
 
+import plain
 import pytest
 import torch
+import zoo
+from zoo import FAMILIES, assert_same
 
 import bicam
-import plain
-import zoo
 from bicam.methods import METHODS
-from zoo import FAMILIES, assert_same
 
 WITH_CLASS_TOKEN = [name for name, family in FAMILIES.items() if family[2] in ("token", "both")]
 UNTRAINED = [name for name, method in METHODS.items() if not method.network]

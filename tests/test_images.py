@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import noise_photo, save_photo
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import bicam
 from bicam.images import Geometry, find_images, read_photo
-from conftest import noise_photo, save_photo
 
 
 @pytest.mark.parametrize("name", ["a b.PNG", "猫.webp", "x.TIFF", "phone.JPG", "phone.HEIC"])

@@ -4,16 +4,16 @@ import pytest
 import timm
 import torch
 import transformers as tf
+import zoo
+from conftest import noise_photo
 from safetensors.torch import save_file
 from torchvision import transforms as T
 from torchvision.models import ViT_B_16_Weights
 from torchvision.transforms import v2
+from zoo import assert_same
 
 import bicam
-import zoo
 from bicam.labels import Labels, imagenet
-from conftest import noise_photo
-from zoo import assert_same
 
 
 def test_a_transformers_folder_brings_its_labels_and_preprocessing(tmp_path):

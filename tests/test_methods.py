@@ -1,14 +1,14 @@
 """Each method against a plain version of its formula, and the properties that users rely on."""
 
+import plain
 import pytest
 import torch
 import torch.nn.functional as F
+import zoo
+from zoo import assert_same
 
 import bicam
-import plain
-import zoo
 from bicam.methods import parse_method
-from zoo import assert_same
 
 
 @pytest.mark.parametrize("method", ["flow", "lrp", "cdam", "legrad", "libragrad"])

@@ -4,16 +4,16 @@ import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import plain
 import pytest
 import timm
 import torch
+import zoo
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from zoo import Wrapper, assert_same
 
 import bicam
-import plain
-import zoo
-from zoo import Wrapper, assert_same
 
 METHODS = ["bicam", "bicam+", "agcam", "rollout", "libragrad", "legrad", "cdam", "beyond-intuition"]
 

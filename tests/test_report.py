@@ -5,13 +5,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-
-import bicam
 import zoo
 from conftest import noise_photo, save_photo
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 from zoo import assert_same
+
+import bicam
 
 ODD = "</script><img src=x onerror=alert(1)> /*DATA*/"
 
@@ -56,7 +56,8 @@ def shown(page):
 def redness(page):
     """Red less blue for each pixel of the canvas."""
     width, data = page.evaluate(
-        "[$('map').width, Array.from($('map').getContext('2d').getImageData(0, 0, $('map').width, $('map').height).data)]"
+        "[$('map').width, Array.from($('map').getContext('2d').getImageData(0, 0, $('map').width, "
+        "$('map').height).data)]"
     )
     pixels = np.array(data).reshape(-1, width, 4)
     return pixels[..., 0] - pixels[..., 2]

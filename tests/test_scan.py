@@ -11,13 +11,13 @@ import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
-
-import bicam
 import zoo
-from bicam.files import owning
-from bicam.runs import runner
 from conftest import save_photo
 from zoo import assert_same
+
+import bicam
+from bicam.files import owning
+from bicam.runs import runner
 
 
 def paths_in(run):

@@ -2,16 +2,16 @@ import math
 from itertools import product
 
 import numpy as np
+import plain
 import pytest
 import torch
+import zoo
+from layouts import make_voc
 from PIL import Image
+from zoo import assert_same
 
 import bicam
-import plain
-import zoo
 from bicam.training.shapley import masked_logits, random_masks, shapley_kernel
-from layouts import make_voc
-from zoo import assert_same
 
 SQUARE = bicam.Preprocess((32, 32), mean=(0.5,) * 3, std=(0.25,) * 3)
 
@@ -22,7 +22,7 @@ def colours(tmp_path_factory):
     root, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
     for number in range(80):
         pixels, (y, x) = (
-            random.integers(110, 146, (32, 32, 3), dtype=np.uint8),
+            random.integers(126, 130, (32, 32, 3), dtype=np.uint8),
             16 * random.integers(0, 2, 2),
         )
         pixels[y : y + 16, x : x + 16, 2 * (number % 2)] = 255
@@ -126,8 +126,8 @@ def test_vit_shapley_approaches_the_exact_values_on_four_patches(colours, tmp_pa
         backbone(patch_size=16, depth=2),
         colours,
         tmp_path,
-        epochs=40,
-        learning_rate=2e-3,
+        epochs=10,
+        learning_rate=1e-3,
     )
     model, paths = bicam.load(tmp_path), sorted(colours.rglob("*.png"))[2::5]
     inputs = torch.stack([SQUARE.normalise(SQUARE.pixels(Image.open(path))[0]) for path in paths])
@@ -149,4 +149,4 @@ def test_vit_shapley_approaches_the_exact_values_on_four_patches(colours, tmp_pa
             exact[..., patch] += gain / (4 * math.comb(3, sum(shown)))
     values = bicam.explain(model, paths, classes="all", method="vit-shapley").values.flatten(2)
     assert_same(values.sum(2), worth[1, 1, 1, 1] - worth[0, 0, 0, 0])
-    assert (values - exact).norm() < 0.3 * (exact - exact.mean(2, keepdim=True)).norm()
+    assert (values - exact).norm() < 0.15 * (exact - exact.mean(2, keepdim=True)).norm()

@@ -44,7 +44,7 @@ def timm_swin(kind, size=(64, 96), **options):
 def hf(name, kernel="sdpa", head="ForImageClassification", **options):
     if "Swin" in name:
         shape = {
-            "image_size": 64,
+            "image_size": 128,
             "patch_size": 4,
             "embed_dim": 12,
             "depths": [2, 2, 2],

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from bicam.adversarial import Detector, attack
     from bicam.evaluation import evaluate, faithfulness, localization, randomised, similarity
     from bicam.explanation import Explanation, explain
+    from bicam.images import Preprocess
+    from bicam.models import Model, load
     from bicam.scanning import ScanRun, scan
     from bicam.training import train
     from bicam.viewer import view
-    from bicam.images import Preprocess
-    from bicam.models import Model, load
 
 __all__ = [
     "SAMPLE",

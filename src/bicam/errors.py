@@ -26,11 +26,12 @@ def first_line(error: BaseException) -> str:
 @contextmanager
 def failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report another library's error (of any kind, by default) as `what: cause`."""
+    kinds = kinds or (Exception,)
     try:
         yield
     except BicamError:
         raise
-    except kinds or Exception as error:
+    except kinds as error:
         raise BicamError(f"{what}: {first_line(error)}") from error
 
 

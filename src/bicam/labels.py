@@ -34,7 +34,7 @@ def read_labels(source: PathLike | Iterable[str] | Mapping[Any, str]) -> tuple[s
         if set(by_index) != set(map(str, range(len(by_index)))):
             raise BicamError("a mapping of labels must have the keys 0, 1, 2, ... with no gap")
         return tuple(str(by_index[str(index)]) for index in range(len(by_index)))
-    return tuple(map(str, source))  # type: ignore[union-attr]
+    return tuple(map(str, source))  # type: ignore[arg-type]
 
 
 def short(name: str, width: int = 26) -> str:

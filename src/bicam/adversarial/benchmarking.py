@@ -62,7 +62,7 @@ def benchmark(
     seed: int = 0,
     progress: Callable[[int, int], None] | None = None,
 ) -> Benchmark:
-    """Attack up to `limit` correctly classified photos, and rank the successes against all clean ones.
+    """Attack up to `limit` correct photos, and rank the successes against all the clean ones.
 
     An attack is a name with any budget, as in "pgd:2". `output` keeps the attacked images and
     their scores, so a later call goes on from there.

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
@@ -12,7 +13,11 @@ from bicam.cli import adversarial, datasets, pictures
 from bicam.cli.output import complain
 from bicam.errors import BicamError, first_line
 
-_STYLE = {"add_completion": False, "rich_markup_mode": None, "pretty_exceptions_enable": False}
+_STYLE: dict[str, Any] = {
+    "add_completion": False,
+    "rich_markup_mode": None,
+    "pretty_exceptions_enable": False,
+}
 
 
 def build() -> typer.Typer:
@@ -20,7 +25,7 @@ def build() -> typer.Typer:
         help="See what helps and what hurts a vision transformer's prediction.",
         context_settings={"help_option_names": ["-h", "--help"]},
         **_STYLE,
-    )  # type: ignore[arg-type]
+    )
     for command in (
         pictures.explain,
         pictures.view,
@@ -30,7 +35,7 @@ def build() -> typer.Typer:
         adversarial.attack,
     ):
         app.command()(command)
-    detect = typer.Typer(help="Screen images for adversarial changes.", **_STYLE)  # type: ignore[arg-type]
+    detect = typer.Typer(help="Screen images for adversarial changes.", **_STYLE)
     for command in (adversarial.fit, adversarial.score, adversarial.benchmark):
         detect.command()(command)
     app.add_typer(detect, name="detect")

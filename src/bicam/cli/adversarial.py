@@ -59,7 +59,8 @@ def attack(
         ):
             if not result.fooled:
                 failures.append(
-                    f"{result.source}: {kind} did not change the prediction; raise --budget or --steps"
+                    f"{result.source}: {kind} did not change the prediction; raise --budget or "
+                    "--steps"
                 )
                 continue
             image = unused_path(output, f"{Path(result.source or '').stem[:80]}-{kind}", ".png")
@@ -83,7 +84,8 @@ def attack(
     else:
         for r in reports:
             say(
-                f"{r['image']}: {short(r['before'])} -> {short(r['after'])}; wrote {r['output']}, {r['figure']}"
+                f"{r['image']}: {short(r['before'])} -> {short(r['after'])}; wrote {r['output']}, "
+                f"{r['figure']}"
             )
     return status_after(failures)
 
@@ -111,7 +113,8 @@ def fit(
     detector.save(output)
     say_model(model)
     say(
-        f"threshold {detector.threshold:.3f} for {false_alarm_rate:.1%} false alarms, from {len(paths) - len(failures)} images"
+        f"threshold {detector.threshold:.3f} for {false_alarm_rate:.1%} false alarms, from "
+        f"{len(paths) - len(failures)} images"
     )
     say(f"wrote {output}")
     return status_after(failures)
@@ -147,10 +150,12 @@ def score(
     else:
         for record in records:
             say(
-                f"{record['score']:8.3f}  {'FLAGGED' if record['flagged'] else 'ok':7}  {record['image']}"
+                f"{record['score']:8.3f}  {'FLAGGED' if record['flagged'] else 'ok':7}  "
+                f"{record['image']}"
             )
         say(
-            f"{sum(bool(r['flagged']) for r in records)} of {len(records)} are above the threshold {screen.threshold:.3f}"
+            f"{sum(bool(r['flagged']) for r in records)} of {len(records)} are above the threshold "
+            f"{screen.threshold:.3f}"
         )
     return status_after(failures)
 
@@ -170,7 +175,8 @@ def benchmark(
         list[str] | None,
         Option(
             "--attack",
-            help="pgd, cw, mi-fgsm or adaptive, with any budget, as in pgd:2. Repeatable. [default: the first three]",
+            help="pgd, cw, mi-fgsm or adaptive, with any budget, as in pgd:2. Repeatable. "
+            "[default: the first three]",
         ),
     ] = None,
     split: Split = "val",

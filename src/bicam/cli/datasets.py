@@ -87,7 +87,8 @@ def scan(
     say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
     if summary["labelled"]:
         say(
-            f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy {summary['accuracy']:.1%}"
+            f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy "
+            f"{summary['accuracy']:.1%}"
         )
     else:
         say("no true classes: no label or folder name is one of the model's (see --class-map)")
@@ -250,6 +251,7 @@ def train(
         return say_json(report)
     score = "mAP" if "mAP" in report else "accuracy"
     say(
-        f"{score} {report[score]:.3f} on {report['held_out_photos']} held-out photos, after {report['epochs']} epochs on {report['train_photos']} ({report['seconds']} s)"
+        f"{score} {report[score]:.3f} on {report['held_out_photos']} held-out photos, after "
+        f"{report['epochs']} epochs on {report['train_photos']} ({report['seconds']} s)"
     )
     say(f"wrote {output}")

@@ -52,7 +52,8 @@ class ModelFlags:
             "--model",
             "-m",
             metavar="MODEL",
-            help="A Hugging Face id, a timm name, torchvision/NAME, a folder or package.module:factory.",
+            help="A Hugging Face id, a timm name, torchvision/NAME, a folder or "
+            "package.module:factory.",
         ),
     ] = DEFAULT_MODEL
     weights: Annotated[Path | None, Option(help="A fine-tune's state dict file.")] = None

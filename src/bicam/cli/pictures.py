@@ -41,7 +41,8 @@ def explain(
         Option(
             "--output",
             "-o",
-            help="A folder for one figure per image; or one .png, .jpg, .pdf, .svg or .safetensors file.",
+            help="A folder for one figure per image; or one .png, .jpg, .pdf, .svg or .safetensors "
+            "file.",
         ),
     ] = Path(),
     as_json: AsJson = False,
@@ -152,7 +153,8 @@ def _say_report(report: dict[str, Any]) -> None:
     for entry in report["maps"][:12]:
         pnr = "" if entry["pnr"] is None else f", PNR {entry['pnr']:.3g}"
         say(
-            f"  explained {short(entry['label'])}: {entry['method']}{' (fast path)' * entry['fast_path']}{pnr}"
+            f"  explained {short(entry['label'])}: "
+            f"{entry['method']}{' (fast path)' * entry['fast_path']}{pnr}"
         )
     say(f"  wrote {report['output']}")
 

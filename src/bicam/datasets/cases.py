@@ -51,7 +51,9 @@ def _in_a_row(
 ) -> Image.Image:
     if len(images) == 1:
         return images[0]
-    return Image.fromarray(np.hstack([image.resize((side, side), resample) for image in images]))
+    return Image.fromarray(
+        np.hstack([np.asarray(image.resize((side, side), resample)) for image in images])
+    )
 
 
 def cases_of(dataset: Dataset, photos: slice, side_by_side: bool = False) -> list[Case]:

@@ -20,7 +20,7 @@ def is_here(root: Path) -> bool:
 
 def _masks(objects: list[tuple[int, Any]], height: int, width: int) -> dict[int, np.ndarray]:
     codec = import_extra("pycocotools.mask", "coco")
-    pieces = defaultdict(list)
+    pieces: dict[int, list[Any]] = defaultdict(list)
     for index, shape in objects:
         if isinstance(shape, list):
             polygons = [polygon for polygon in shape if len(polygon) >= 6]

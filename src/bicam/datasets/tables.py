@@ -32,7 +32,8 @@ def read_table(path: PathLike, *columns: str) -> Iterator[tuple[int, dict[str, s
                     header = names if set(columns) <= set(names) else None
                 elif any(cells[len(header) :]):
                     raise BicamError(
-                        f"line {reader.line_num} of {path} has more cells than its header: quote any that hold {delimiter!r}"
+                        f"line {reader.line_num} of {path} has more cells than its header: quote "
+                        f"any that hold {delimiter!r}"
                     )
                 elif any(cells):
                     yield (

@@ -49,7 +49,7 @@ def draw_maps(rows: Sequence[Row], note: str = "", photos: bool = True) -> Figur
     heights = [_WIDTH * min(max(shape, 0.2), 1.4) for shape in shapes]
     width = (columns + photos) * (_WIDTH + _GAP) + _GAP
     height = sum(heights) + len(lines) * (_ABOVE + _BELOW) + 0.25 * bool(note)
-    figure = Picture(figsize=(width, height), dpi=120, layout="none")
+    figure = Picture(figsize=(width, height), dpi=120)
 
     def axes(column: int, top: float, tall: float) -> Axes:
         left = _GAP + column * (_WIDTH + _GAP)

@@ -15,7 +15,8 @@ def values_of(maps: Maps) -> Tensor:
     values = maps.values if isinstance(maps, Explanation) else torch.as_tensor(maps)
     if values.ndim not in (3, 4):
         raise BicamError(
-            f"maps are [images, rows, cols] or [images, classes, rows, cols], not {list(values.shape)}"
+            "maps are [images, rows, cols] or [images, classes, rows, cols], not "
+            f"{list(values.shape)}"
         )
     if not values.isfinite().all():
         raise BicamError("the maps hold NaN or infinity")

@@ -15,7 +15,7 @@ PARTS = ("head", "all")
 
 
 def randomised(model: Source, part: str = "all", seed: int = 0) -> Model:
-    """A copy whose weight matrices, in the "head" or in "all" layers, are noise of the same size."""
+    """A copy whose weight matrices, in the "head" or in "all" layers, are noise of their size."""
     check_choice("part", part, PARTS)
     loaded = load(model)
     with loaded.frozen():

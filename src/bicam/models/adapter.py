@@ -27,10 +27,14 @@ class Windows(NamedTuple):
     pads_first: bool
 
 
+def lineage(module: nn.Module) -> frozenset[str]:
+    """The dotted names of a module's class and its bases: `isinstance` with no import."""
+    return _dotted(type(module).__mro__)
+
+
 @cache
-def lineage(kind: type) -> frozenset[str]:
-    """The dotted names of a class and its bases: `isinstance` with no import."""
-    return frozenset(f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+def _dotted(kinds: tuple[type, ...]) -> frozenset[str]:
+    return frozenset(f"{kind.__module__}.{kind.__name__}" for kind in kinds)
 
 
 class Adapter(ABC):

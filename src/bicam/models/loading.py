@@ -90,7 +90,7 @@ def open_model(
             raise BicamError(f"model must be a name, a folder or an nn.Module, not {type(source)}")
         if device is not None or dtype is not None:
             with failing_as(f"cannot use the device {device}"):
-                model.module.to(device=device, dtype=dtype)  # type: ignore[arg-type]
+                model.module.to(device=device, dtype=dtype)
 
     if state is not None and not isinstance(source, Model):
         given.setdefault("labels", None)  # A fine-tune's classes are not its base model's.

@@ -107,7 +107,7 @@ class Model:
         return self.preprocess
 
     def blank_input(self, any_shape: bool = False) -> Tensor:
-        """Zeros in the shape that every preprocessed photo has or, with `any_shape`, a square one."""
+        """Zeros in the shape of every preprocessed photo or, with `any_shape`, of a square one."""
         steps = self.require_preprocess()
         if not isinstance(shape := steps.crop or steps.size, tuple):
             if not any_shape:
@@ -124,7 +124,7 @@ class Model:
 
     @contextmanager
     def frozen(self) -> Iterator[list[nn.Module]]:
-        """Eval mode, eager, with no weight gradients; all is put back on exit. Yields the modules."""
+        """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
         with _lock, ExitStack() as undo, torch.inference_mode(False):
             modules = list(self.module.modules())
             for module in modules:
@@ -137,7 +137,7 @@ class Model:
                     if parameter is not None and parameter.requires_grad:
                         undo.callback(parameter.requires_grad_, True)
                         parameter.requires_grad_(False)
-                if inner := wrapped_attribute(type(module)):
+                if inner := wrapped_attribute(module):
                     undo.enter_context(overriding(module, "forward", getattr(module, inner)))
             if "torch._dynamo" in sys.modules:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))

@@ -20,26 +20,35 @@ _WRAPPERS = {
 }
 
 
-@cache
-def block_adapter(kind: type) -> Adapter | None:
-    return next((a for a in ADAPTERS.values() if lineage(kind) & (a.blocks | a.pools)), None)
+_BLOCKS = {
+    name: adapter for adapter in ADAPTERS.values() for name in adapter.blocks | adapter.pools
+}
 
 
 @cache
-def wrapped_attribute(kind: type) -> str | None:
+def _first_match(names: frozenset[str]) -> tuple[Adapter | None, str | None]:
+    adapter = next((_BLOCKS[name] for name in names if name in _BLOCKS), None)
+    return adapter, next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
+
+
+def block_adapter(module: nn.Module) -> Adapter | None:
+    return _first_match(lineage(module))[0]
+
+
+def wrapped_attribute(module: nn.Module) -> str | None:
     """Where a wrapper that changes only how a module is run keeps that module."""
-    return next((name for wrapper, name in _WRAPPERS.items() if wrapper in lineage(kind)), None)
+    return _first_match(lineage(module))[1]
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while name := wrapped_attribute(type(module)):
+    while name := wrapped_attribute(module):
         module = getattr(module, name)
     return module
 
 
 def library_model(module: nn.Module) -> tuple[Adapter, nn.Module] | None:
     """The library's model that `module` is, under any PEFT wrapper; None for a user's own."""
-    if "peft.peft_model.PeftModel" in lineage(type(module)):
+    if "peft.peft_model.PeftModel" in lineage(module):
         module = module.get_base_model()  # type: ignore[operator]
     return next(((a, module) for a in ADAPTERS.values() if a.owns(module)), None)
 

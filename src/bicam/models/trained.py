@@ -34,7 +34,8 @@ def _split(module: nn.Module) -> tuple[State, State]:
 
 def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
     """Write a model. The description goes last, and marks the folder as complete."""
-    module, network = model.module, None
+    module: Any = model.module
+    network = None
     if isinstance(module, TsCam | VitShapley):
         write_bytes(folder / ADDED, save(_split(module)[1]))
         module, network = module.backbone, {"kind": module.kind, **module.options}

@@ -77,7 +77,7 @@ class Transformers(Adapter):
     pools = _classes(siglip="SiglipMultiheadAttentionPoolingHead")
 
     def owns(self, module: nn.Module) -> bool:
-        return "transformers.modeling_utils.PreTrainedModel" in lineage(type(module))
+        return "transformers.modeling_utils.PreTrainedModel" in lineage(module)
 
     def create(self, name: str | Path, state: State | None, headless: bool) -> nn.Module:
         import torch

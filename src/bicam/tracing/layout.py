@@ -86,12 +86,12 @@ class _Probe(Pass):
     pooled = False
 
     def run_block(self, call: Call) -> Any:
-        self.pooled = bool(lineage(type(call.block)) & call.adapter.pools)
+        self.pooled = bool(lineage(call.block) & call.adapter.pools)
         return super().run_block(call)
 
 
 def _probe(model: Model, modules: list[nn.Module], image: Tensor) -> Layout:
-    if not any(block_adapter(type(module)) for module in modules):
+    if not any(block_adapter(module) for module in modules):
         raise BicamError(
             f"{model.name} has no attention block that bicam knows: it explains the vision "
             "transformers of timm, transformers and torchvision, not CNNs or other attention forms"

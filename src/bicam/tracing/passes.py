@@ -1,10 +1,10 @@
 """The general pass: the user's own forward, with a graph through as much as a method asks for."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch

@@ -9,6 +9,7 @@ block to block privately. So a head that reads anything else cannot give a plaus
 """
 
 from collections import deque
+from contextlib import suppress
 from typing import Any, final
 
 import torch
@@ -21,7 +22,7 @@ from bicam.tracing.rules import linearised
 from bicam.tracing.watcher import Call, Compute, tokens_of, with_tokens
 
 
-class _Enough(Exception):  # noqa: N818
+class _Enough(Exception):
     """Leaves the last block once its keys and values are known."""
 
 
@@ -46,10 +47,8 @@ class Replay(Pass):
             torch.set_grad_enabled(False)
             self._replaying = False
             self._linear.clear()
-            try:
+            with suppress(_Enough):
                 self._tokens = tokens_of(self.run_once(call, self._tokens))
-            except _Enough:
-                pass
             self._replaying = True
             changes = {k: v for k, v in call.adapter.not_for_rows.items() if k in call.kwargs}
             output = self.run_once(call, self._rows, **changes)

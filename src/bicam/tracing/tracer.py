@@ -137,7 +137,7 @@ class Tracer:
         return self.run(Pass(plan), inputs)
 
     def cut(self, keep: Keep, last: int, rules: Rules, inputs: Tensor | None = None) -> Trace:
-        """One pass with attention cut in the `last` layers, on the fast path where that is right."""
+        """One pass with attention cut in the `last` layers, on the fast path where it applies."""
         layout = self.layout
         plan = Plan(keep, Flow.CUT, max(layout.depth - last, layout.first_read), rules)
         if not layout.fast:
@@ -183,5 +183,5 @@ class Tracer:
         return chosen if self.versus is None else chosen - per_class[image, self.versus]
 
 
-class Changed(Exception):  # noqa: N818
+class Changed(Exception):
     """The model's layout is not the remembered one. The method must start again."""

@@ -1,4 +1,4 @@
-"""Special passes: skipping the blocks, noting linear layers and norms, hiding patches, attacking."""
+"""Special passes: to skip the blocks, note linear layers and norms, hide patches, or attack."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, final

@@ -87,7 +87,7 @@ class Watcher(TorchFunctionMode, ABC):
         self._inputs = inputs.shape
         with ExitStack() as undo:
             for module in modules:
-                if adapter := block_adapter(type(module)):
+                if adapter := block_adapter(module):
                     enter = partial(self._enter, module, adapter, module.forward)
                     undo.enter_context(overriding(module, "forward", enter))
             with self:
@@ -229,8 +229,8 @@ class Watcher(TorchFunctionMode, ABC):
         return self.operate(F.linear, output, out_weight, out_bias).transpose(0, 1), None
 
 
-_OUTSIDE = {torch.conv2d: Watcher._convolution}
-_INSIDE = {
+_OUTSIDE: dict[Any, Callable[..., Any]] = {torch.conv2d: Watcher._convolution}
+_INSIDE: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: Watcher._fused,
     F.multi_head_attention_forward: Watcher._multi_head,
     **named(Watcher._note_softmax, "softmax"),

@@ -46,7 +46,7 @@ class Photos:
 
 
 def split_photos(model: Model, root: PathLike) -> tuple[Photos, Photos]:
-    """The training and held-out photos. Unsplit class folders hold out every fifth of each class."""
+    """The training and held-out photos. Class folders with no splits hold out every fifth."""
     data = open_dataset(root, "train")
     if len(data.names) < 2:
         raise BicamError(f"{root} has one class, and training needs two or more")

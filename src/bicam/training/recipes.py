@@ -63,9 +63,9 @@ def train(
     check_count("seed", seed, least=0)
     check_positive("learning_rate", rate)
     folder = Path(output)
-    if folder.is_dir() and any(not p.name.startswith(".") for p in folder.iterdir()):
-        if trained.is_trained(folder) or not any(folder.glob(CHECKPOINTS)):
-            raise BicamError(f"{folder} is not empty: give a new folder")
+    resumable = any(folder.glob(CHECKPOINTS)) and not trained.is_trained(folder)
+    if any(folder.glob("[!.]*")) and not resumable:
+        raise BicamError(f"{folder} is not empty: give a new folder")
 
     source = open_model(model, headless=True)
     loaded = replace(

@@ -1,0 +1,78 @@
+"""Draw the documentation's pictures from public-domain photos: python benchmarks/pictures.py"""
+
+from pathlib import Path
+
+from PIL import Image, ImageOps
+from skimage import data
+
+import bicam
+from bicam.drawing import Row, draw_maps
+from bicam.explanation.plotting import panels
+
+FOLDER = Path(__file__).parent.parent / "docs" / "images"
+METHODS = ("rollout", "lrp", "agcam", "bicam", "bicam+")
+MODELS = {
+    "ViT-B": "google/vit-base-patch16-224",
+    "DeiT-Tiny": "deit_tiny_patch16_224.fb_in1k",
+    "Swin-T": "microsoft/swin-tiny-patch4-window7-224",
+}
+
+
+def four_objects() -> Image.Image:
+    canvas = Image.new("RGB", (448, 448))
+    for number, photo in enumerate(
+        (data.chelsea(), data.coffee(), data.rocket(), data.astronaut())
+    ):
+        tile = ImageOps.fit(Image.fromarray(photo), (224, 224))
+        canvas.paste(tile, (224 * (number % 2), 224 * (number // 2)))
+    return canvas
+
+
+def side_by_side(name: str, results: list[list[bicam.Explanation]]) -> None:
+    rows = [Row(row[0].photos[0], "", [panels(r, named=True)[0] for r in row]) for row in results]
+    draw_maps(rows).savefig(FOLDER / name, dpi=80, pil_kwargs={"quality": 85})
+
+
+def main() -> None:
+    FOLDER.mkdir(exist_ok=True)
+    models = {title: bicam.load(name) for title, name in MODELS.items()}
+    vit, four = models["ViT-B"], four_objects()
+    bicam.explain(vit, bicam.SAMPLE, top=2).plot().savefig(
+        FOLDER / "sample.jpg", pil_kwargs={"quality": 90}
+    )
+    cases = [
+        (data.coffee(), "espresso"),
+        (bicam.SAMPLE, "espresso"),
+        (bicam.SAMPLE, "Egyptian cat"),
+    ]
+    cases += [(four, target) for target in ("espresso", "Egyptian cat", "space shuttle")]
+    side_by_side(
+        "methods.jpg",
+        [[bicam.explain(vit, p, target=t, method=m) for m in METHODS] for p, t in cases],
+    )
+
+    squashed = [
+        bicam.load(
+            m, preprocess=bicam.Preprocess((224, 224), mean=m.preprocess.mean, std=m.preprocess.std)
+        )
+        for m in models.values()
+    ]
+    rows = [
+        Row(
+            results[0].photos[0],
+            "",
+            [
+                panels(r)[0]._replace(subtitle=title)
+                for r, title in zip(results, MODELS, strict=True)
+            ],
+        )
+        for target in ("espresso", "Egyptian cat")
+        for results in [
+            [bicam.explain(m, bicam.SAMPLE, target=target, method="bicam") for m in squashed]
+        ]
+    ]
+    draw_maps(rows).savefig(FOLDER / "models.jpg", dpi=90, pil_kwargs={"quality": 85})
+
+
+if __name__ == "__main__":
+    main()

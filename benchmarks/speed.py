@@ -1,0 +1,213 @@
+"""Time and memory, as Markdown tables: python benchmarks/speed.py [SECTION...]
+
+The sides of a comparison take turns in one process, after a warm-up, on preprocessed tensors,
+and the median counts. Weights are random, since they do not change the time.
+"""
+
+import argparse
+import ctypes
+import gc
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import transformers as tf
+from usual import eager_copy, grad_cam, usual
+
+import bicam
+from bicam.methods import parse_method
+
+Sides = dict[str, Callable[[], Any]]
+VIT_B = {
+    "timm": lambda: timm.create_model("vit_base_patch16_224"),
+    "transformers": lambda: tf.ViTForImageClassification(tf.ViTConfig(num_labels=1000)),
+}
+POOLED = {
+    "ViT-B, mean-pooled": lambda: timm.create_model("vit_base_patch16_224", global_pool="avg"),
+    "Swin-T, timm": lambda: timm.create_model("swin_tiny_patch4_window7_224"),
+    "Swin-T, transformers": lambda: tf.SwinForImageClassification(tf.SwinConfig(num_labels=1000)),
+}
+OURS = ("bicam", "bicam+")
+BASELINES = (
+    "bicam+:thorough",
+    "attention",
+    "rollout",
+    "cdam",
+    "legrad",
+    "agcam",
+    "libragrad",
+    "lrp",
+)
+
+
+def seconds(sides: Sides, rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds + 1):
+        for name, side in sides.items():
+            start = time.perf_counter()
+            side()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def megabytes(side: Callable[[], Any]) -> float:
+    """The peak above what is held already: on the GPU, or of the process on Linux."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        side()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+    def status(field: str) -> float:
+        return (
+            int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+            * 1024e-6
+        )
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    side()
+    return status("VmHWM") - before
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+
+    def setup(
+        self, build: Any, batch: int, methods: Any = OURS, **question: Any
+    ) -> tuple[Any, Any, Sides]:
+        torch.manual_seed(0)
+        model = bicam.load(build().eval(), device=self.options.device, dtype=self.options.dtype)
+        inputs = model.place(torch.randn(batch, 3, 224, 224))
+        sides: Sides = {"forward": torch.no_grad()(partial(model.module, inputs))}
+        for method in methods:
+            name, settings = parse_method(method)
+            sides[method] = partial(
+                bicam.explain, model, inputs, method=name, **question, **settings
+            )
+        return model.module, inputs, sides
+
+    def compare(self, title: str, sides: Sides, batch: int = 1) -> None:
+        times = seconds(sides, max(3, self.options.rounds // batch))
+        forward = times.pop("forward")
+        row(title, f"{1000 * forward / batch:.3g}", *(f"{t / forward:.2f}" for t in times.values()))
+
+    def passes(self) -> None:
+        header(
+            "One class, in forward passes",
+            "Forward, ms per image",
+            *OURS,
+            "Usual",
+            "pytorch-grad-cam",
+        )
+        for library, build in VIT_B.items():
+            for batch in self.options.batches:
+                module, inputs, sides = self.setup(build, batch)
+                sides["usual"] = partial(usual, "bicam", eager_copy(module), inputs)
+                sides["grad-cam"] = partial(grad_cam(module), inputs, None)
+                self.compare(f"ViT-B, {library}, batch {batch}", sides, batch)
+
+    def others(self) -> None:
+        header("One image, in forward passes", "Forward, ms", *OURS)
+        for library, build in VIT_B.items():
+            self.compare(f"ViT-B, {library}, 1000 classes", self.setup(build, 1, classes="all")[2])
+        for title, build in POOLED.items():
+            self.compare(title, self.setup(build, 1)[2])
+
+    def memory(self) -> None:
+        header("Peak above the weights, MB", *OURS, "Usual")
+        for library, build in VIT_B.items():
+            for title, batch, question in (
+                ("1000 classes", 1, {"classes": "all"}),
+                ("batch 32", 32, {}),
+            ):
+                module, inputs, sides = self.setup(build, batch, **question)
+                bicam.explain(module, inputs[:1], **question)
+                ours = [f"{megabytes(sides[method]):.0f}" for method in OURS]
+                theirs = partial(usual, "bicam", eager_copy(module), inputs)
+                row(
+                    f"ViT-B, {library}, {title}",
+                    *ours,
+                    "" if question else f"{megabytes(theirs):.0f}",
+                )
+
+    def methods(self) -> None:
+        header("ViT-B, one image", "ms", "Forward passes", "Peak MB", "Usual, forward passes")
+        slow = ("beyond-intuition", "flow")
+        module, inputs, sides = self.setup(VIT_B["timm"], 1, (*OURS, *BASELINES, *slow))
+        eager = eager_copy(module)
+        sides |= {
+            f"usual {m}": partial(usual, m, eager, inputs) for m in ("bicam", "rollout", "agcam")
+        }
+        times = seconds({name: side for name, side in sides.items() if name not in slow}, 5)
+        for method in (*OURS, *BASELINES, *slow):
+            start, peak = time.perf_counter(), megabytes(sides[method])
+            taken = times.get(method) or time.perf_counter() - start
+            plain = (
+                f"{times[key] / times['forward']:.2f}"
+                if (key := f"usual {method}") in times
+                else ""
+            )
+            row(
+                f"`{method}`",
+                f"{1000 * taken:.0f}",
+                f"{taken / times['forward']:.2f}",
+                f"{peak:.0f}",
+                plain,
+            )
+
+    def tools(self) -> None:
+        header("ViT-B, in forward passes", "Forward, ms per image", "Tool")
+        module, inputs, sides = self.setup(VIT_B["timm"], 8, ())
+        detector = bicam.Detector(bicam.load(module), torch.zeros(4), torch.ones(4), 0.0, 0.05)
+        self.compare("Detector, batch 8", sides | {"tool": partial(detector.score, inputs)}, 8)
+        maps = torch.rand(1, 14, 14)  # Four steps on two curves, and their two ends, are 8 passes.
+        curves = partial(bicam.faithfulness, module, inputs[:1], maps, steps=4)
+        self.compare("Faithfulness, per pass that it needs", sides | {"tool": curves}, 8)
+
+    def startup(self) -> None:
+        header("Command", "Seconds")
+        run = partial(
+            subprocess.run,
+            [sys.executable, "-m", "bicam", "--help"],
+            capture_output=True,
+            check=True,
+        )
+        row("`bicam --help`", f"{seconds({'help': run}, 9)['help']:.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "sections", nargs="*", default=["passes", "others", "memory", "methods", "tools", "startup"]
+    )
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=11)
+    options = parser.parse_args()
+    for section in options.sections:
+        getattr(Bench(options), section)()
