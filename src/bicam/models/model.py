@@ -42,6 +42,11 @@ def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
             del attributes[name]
 
 
+def _set_learning(weights: list[nn.Parameter], learning: bool) -> None:
+    for weight in weights:
+        weight.requires_grad = learning
+
+
 @final
 @dataclass(eq=False, repr=False)
 class Model:
@@ -127,17 +132,15 @@ class Model:
         """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
         with _lock, ExitStack() as undo, torch.inference_mode(False):
             modules = list(self.module.modules())
+            weights = [p for m in modules for p in m._parameters.values() if p is not None]
+            learning = [weight for weight in weights if weight.requires_grad]
+            undo.callback(_set_learning, learning, True)
+            _set_learning(learning, False)
             for module in modules:
-                state = vars(module)
                 for flag in ("training", "grad_checkpointing"):
-                    if state.get(flag):
-                        undo.callback(state.__setitem__, flag, state[flag])
-                        state[flag] = False
-                for parameter in module._parameters.values():
-                    if parameter is not None and parameter.requires_grad:
-                        undo.callback(parameter.requires_grad_, True)
-                        parameter.requires_grad_(False)
-                if inner := wrapped_attribute(module):
+                    if vars(module).get(flag):
+                        undo.enter_context(overriding(module, flag, False))
+                if module._modules and (inner := wrapped_attribute(module)):
                     undo.enter_context(overriding(module, "forward", getattr(module, inner)))
             if "torch._dynamo" in sys.modules:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))

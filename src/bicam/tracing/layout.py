@@ -70,13 +70,9 @@ def layout_of(
 
 def _signature(modules: list[nn.Module]) -> int:
     """Changes with the modules, their hooks and their switches, such as timm's `global_pool`."""
-    return hash(
-        tuple(
-            (id(m), len(m._forward_hooks), len(m._forward_pre_hooks))
-            + (tuple(v for v in vars(m).values() if type(v) in _SWITCH) if m._modules else ())
-            for m in modules
-        )
-    )
+    hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in modules]
+    switches = [v for m in modules if m._modules for v in vars(m).values() if type(v) in _SWITCH]
+    return hash((*map(id, modules), *hooks, *switches))
 
 
 _SWITCH = {str, bool, int}

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.tracing.attention import Attention, Keep
@@ -81,6 +82,7 @@ class Pass(Watcher):
         self.plan = plan
         self.layers: list[Layer] = []
         self._block_rules = {**plan.rules.anywhere, **plan.rules.in_blocks}
+        self.watched = {F.linear, F.layer_norm, *self._block_rules}
 
     def run_block(self, call: Call) -> Any:
         plan, tokens = self.plan, call.args[0]

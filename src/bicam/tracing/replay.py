@@ -80,9 +80,11 @@ class Replay(Pass):
         if not self._replaying:
             output = function(*args, **kwargs)
             by_token = output.shape[:-1] == self._tokens.shape[:-1]
-            self._linear.append(output[:, : self.rows].clone() if by_token else None)
+            self._linear.append(output.narrow_copy(1, 0, self.rows) if by_token else None)
             return output
         if not self._linear or (known := self._linear.popleft()) is None:
             return function(*args, **kwargs)
+        if not torch.is_grad_enabled():  # Before the attention, whose output is put in anyway.
+            return known
         weight = args[1] if len(args) > 1 else kwargs["weight"]
         return linearised(args[0], known, lambda gradient: gradient @ weight.to(gradient.dtype))

@@ -60,6 +60,7 @@ class Watcher(TorchFunctionMode, ABC):
         self.places: list[Place] = []
         self.patch_span = (0.0, 0.0)
         """One patch's share of the input's height and width."""
+        self.watched: set[Any] = set()
         self._ran: set[nn.Module] = set()
         self._grid: tuple[int, int] | None = None
         self._attended = 0
@@ -78,7 +79,7 @@ class Watcher(TorchFunctionMode, ABC):
     def attend(self, attention: Attention, compute: Compute) -> Tensor: ...
 
     def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Every other torch function."""
+        """Any other torch function outside the blocks, and the `watched` ones inside."""
         return function(*args, **kwargs)
 
     def watch(
@@ -87,7 +88,7 @@ class Watcher(TorchFunctionMode, ABC):
         self._inputs = inputs.shape
         with ExitStack() as undo:
             for module in modules:
-                if adapter := block_adapter(module):
+                if module._modules and (adapter := block_adapter(module)):
                     enter = partial(self._enter, module, adapter, module.forward)
                     undo.enter_context(overriding(module, "forward", enter))
             with self:
@@ -96,6 +97,8 @@ class Watcher(TorchFunctionMode, ABC):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if route := (_INSIDE if self.call else _OUTSIDE).get(func):
             return route(self, func, *args, **(kwargs or {}))
+        if self.call and func not in self.watched:
+            return func(*args, **(kwargs or {}))
         return self.operate(func, *args, **(kwargs or {}))
 
     def _enter(
