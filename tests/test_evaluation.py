@@ -185,7 +185,7 @@ def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):
     )
     status, out, _ = command(*words, "--json", "--table", "t.csv", "--plot", "c.png")
     keys = [row["key"] for row in read_rows(shard_paths("run"))]
-    assert (status, len(keys), len(set(keys))) == (0, 48, 48)
+    assert (status, len(keys), len(set(keys))) == (0, 42, 42)
     table = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))
     assert [float(row["mean"]) for row in table] == [record["mean"] for record in json.loads(out)]
     assert (tmp_path / "c.png").stat().st_size > 10_000

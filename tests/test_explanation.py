@@ -24,13 +24,15 @@ def test_the_ways_to_choose_classes(model):
     for options, classes in [
         ({}, ranked[:, :1].tolist()),
         ({"top": 2}, ranked[:, :2].tolist()),
+        ({"versus": ranked[:, 0]}, ranked[:, 1:2].tolist()),
         ({"target": "DOG"}, [[3]] * 3),
         ({"target": torch.tensor([4, 0, 1])}, [[4], [0], [1]]),
         ({"classes": ["kitty", np.int64(0)]}, [[2, 0]] * 3),
     ]:
         result = bicam.explain(model, photos, batch_size=2, **options)
         assert result.classes.tolist() == classes
-        assert_same(result.values, everything.values[torch.arange(3)[:, None], result.classes])
+        if result.versus is None:
+            assert_same(result.values, everything.values[torch.arange(3)[:, None], result.classes])
 
 
 @pytest.mark.parametrize(

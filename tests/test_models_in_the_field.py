@@ -8,6 +8,7 @@ import plain
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 import zoo
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +21,11 @@ METHODS = ["bicam", "bicam+", "agcam", "rollout", "libragrad", "legrad", "cdam",
 
 def probe(self, x):
     return self.head(self.backbone(x))
+
+
+def with_a_last_token(self, x):
+    tokens = self.backbone._pos_embed(self.backbone.patch_embed(x))
+    return self.head(self.backbone.blocks(F.pad(tokens, (0, 0, 0, 1)))[:, 0])
 
 
 def under(context):
@@ -191,6 +197,12 @@ def test_a_change_of_pooling_between_calls_is_followed(inputs):
         (lambda: Wrapper(lambda s, x: probe(s, x).softmax(1)), "return logits"),
         (lambda: Wrapper(lambda s, x: s.backbone.forward_features(x)), "no classification head"),
         (lambda: Wrapper(lambda s, x: probe(s, x) * torch.nan), "NaN"),
+        (lambda: Wrapper(lambda s, x: probe(s, x).sigmoid(), classes=1), "return logits"),
+        (lambda: Wrapper(lambda s, x: (s.backbone(x), s.head.bias[None])), "several tensors"),
+        (lambda: Wrapper(lambda s, x: probe(s, x[..., 4:-4, 4:-4]), img_size=(24, 40)), "line up"),
+        (lambda: Wrapper(lambda s, x: probe(s, F.pad(x, (0, 0, 8, 8))), img_size=48), "line up"),
+        (lambda: Wrapper(lambda s, x: probe(s, x.flip(3))), "line up"),
+        (lambda: Wrapper(with_a_last_token), "line up"),
         (lambda: zoo.timm_vit(num_classes=0), "bicam train head"),
         (lambda: zoo.hf("ViT", head="Model"), "no classification head"),
         (lambda: timm.create_model("test_resnet"), "not CNNs"),
@@ -201,6 +213,36 @@ def test_a_change_of_pooling_between_calls_is_followed(inputs):
 def test_a_model_that_cannot_be_explained_says_why(module, message, inputs):
     with pytest.raises(bicam.BicamError, match=message):
         bicam.explain(module(), inputs)
+
+
+@pytest.mark.parametrize("size", [(20, 20), (100, 77)])
+def test_a_forward_may_resize_and_normalise(size):
+    def forward(self, x):
+        return probe(self, F.interpolate(x / x.std(), (32, 48), mode="bilinear"))
+
+    image = torch.randn(1, 3, *size)
+    expected = bicam.explain(
+        Wrapper(probe), F.interpolate(image / image.std(), (32, 48), mode="bilinear")
+    )
+    result = bicam.explain(Wrapper(forward), image)
+    assert_same(result.values, expected.values)
+    assert result.heatmap().all()
+
+
+def test_a_model_made_under_inference_mode():
+    with torch.inference_mode():
+        result = bicam.explain(*zoo.build())
+    assert_same(result.values, bicam.explain(*zoo.build()).values)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved(inputs):
+    def small_gpu(self, x):
+        if len(x) > 1:
+            raise torch.OutOfMemoryError
+        return probe(self, x)
+
+    expected = bicam.explain(Wrapper(probe), inputs, target=[1, 2]).values
+    assert_same(bicam.explain(Wrapper(small_gpu), inputs, target=[1, 2]).values, expected)
 
 
 def test_nan_in_the_input_is_an_error():
@@ -216,6 +258,7 @@ def test_one_logit_is_two_classes_with_a_sigmoid(squeeze, inputs):
     result = bicam.explain(
         bicam.load(module, labels=["sick"]), inputs, classes=["not sick", "sick"]
     )
+    assert bicam.explain(module, inputs).task == "multi-label"
     z = module(inputs).detach().flatten()
     assert_same(result.probabilities, torch.stack([-z, z], 1).sigmoid())
     assert_same(result.values[:, 0], -result.values[:, 1])

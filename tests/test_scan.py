@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import zoo
 from conftest import save_photo
+from PIL import Image
 from zoo import assert_same
 
 import bicam
@@ -47,6 +48,40 @@ def test_a_second_run_picks_up_new_and_mended_files(model, folders, tmp_path):
         save_photo(folders / "eel" / name)
     assert bicam.scan(model, folders, tmp_path / "run").summary()["images"] == 14
     assert paths_in(tmp_path / "run") == sorted(map(str, folders.rglob("*.png")))
+
+
+def test_corrected_labels_replace_their_rows(model, folders, tmp_path):
+    bicam.scan(model, folders, tmp_path / "a")
+    (folders / "eel/0.png").rename(folders / "Dog/0.png")
+    bicam.scan(model, folders, tmp_path / "a")
+    assert paths_in(tmp_path / "a") == sorted(map(str, folders.rglob("*.png")))
+    for rows in ("Dog/0.png,eel\nDog/1.png,dog", "Dog/0.png,dog"):
+        (folders / "list.csv").write_text(f"path,label\n{rows}")
+        run = bicam.scan(model, folders / "list.csv", tmp_path / "b")
+    assert list(run.rows("true_label")) == [{"true_label": "dog"}]
+
+
+def test_one_image_that_gives_nan_does_not_stop_the_run(folders, tmp_path):
+    module = zoo.Wrapper(lambda s, x: s.head(s.backbone(x / x.std((1, 2, 3), keepdim=True))))
+    Image.new("RGB", (9, 9)).save(folders / "black.png")
+    run = bicam.scan(bicam.load(module, preprocess=zoo.PREPROCESS), folders, tmp_path / "run")
+    assert (run.summary()["images"], "black.png" in run.summary()["failed"][0]) == (12, True)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "scan data -o r --mean-maps data/eel/0.png",
+        "scan data -o r --report r/r.html",
+        "evaluate data --plot data/eel/0.png",
+        "view data/eel/3.png -o data/eel/0.png",
+        "detect fit data --photos 1-2 -o data/eel/0.png",
+    ],
+)
+def test_no_command_overwrites_a_photo_or_litters_a_run(words, command, folders):
+    before = (folders / "eel/0.png").read_bytes()
+    assert command(*words.split())[0] == 1
+    assert ((folders / "eel/0.png").read_bytes(), os.listdir()) == (before, ["data"])
 
 
 def test_another_model_or_method_or_writer_is_refused(model, folders, tmp_path):

@@ -65,6 +65,18 @@ def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
     assert (report["train_photos"], report["held_out_photos"], model.identity()) == (64, 16, before)
 
 
+def test_a_broken_photo_is_left_out_and_an_unsavable_model_refused_at_once(folders, tmp_path):
+    (folders / "eel" / "empty.png").touch()
+    assert (
+        "empty.png"
+        in bicam.train("head", backbone(), folders, tmp_path / "a", epochs=1)["failed"][0]
+    )
+    with pytest.raises(bicam.BicamError, match="could not be saved"):
+        bicam.train(
+            "head", backbone(act_layer=torch.nn.SiLU), folders, tmp_path / "b", progress=pytest.fail
+        )
+
+
 def test_the_command_fits_a_multi_label_head_and_keeps_what_exists(command, tmp_path):
     words = "train", "head", "--data", make_voc(tmp_path / "voc"), "-o", "out"
     status, out, _ = command(*words)

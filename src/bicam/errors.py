@@ -12,6 +12,10 @@ class BicamError(ValueError):
     """Bad input or an unsupported model. The message names the cause."""
 
 
+class NotFiniteError(BicamError):
+    """NaN or infinity, which one image of a batch may have caused."""
+
+
 def printable(text: str) -> str:
     """Without control characters, which a terminal would obey and a font cannot draw."""
     unsafe = ("Cc", "Cs")

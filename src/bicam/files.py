@@ -30,7 +30,10 @@ def read_text(path: PathLike) -> str:
 
 
 def check_output(path: PathLike, inputs: Iterable[Any] = ()) -> None:
-    """Refuse, before any long work, a file that cannot or must not be written."""
+    """Refuse, before any long work, a file that cannot or must not be written.
+
+    A folder among the `inputs` protects the files below it.
+    """
     path = Path(path)
     with failing_as(f"cannot write {path}", OSError):
         folder = next(parent for parent in path.resolve().parents if parent.exists())
@@ -40,8 +43,8 @@ def check_output(path: PathLike, inputs: Iterable[Any] = ()) -> None:
             return
         if not path.is_file():
             raise BicamError(f"cannot write {path}: it exists and is not a file")
-        for source in inputs:
-            if is_path(source) and os.path.exists(source) and path.samefile(source):
+        for source in filter(os.path.exists, filter(is_path, inputs)):
+            if path.samefile(source) or Path(source).resolve() in path.resolve().parents:
                 raise BicamError(f"cannot write {path}: it is one of the inputs")
 
 

@@ -33,13 +33,14 @@ def read_labels(source: PathLike | Iterable[str] | Mapping[Any, str]) -> tuple[s
         by_index = {str(key): name for key, name in source.items()}
         if set(by_index) != set(map(str, range(len(by_index)))):
             raise BicamError("a mapping of labels must have the keys 0, 1, 2, ... with no gap")
-        return tuple(str(by_index[str(index)]) for index in range(len(by_index)))
-    return tuple(map(str, source))  # type: ignore[arg-type]
+        source = [by_index[str(index)] for index in range(len(by_index))]
+    entries: Any = source
+    return tuple(", ".join(map(str, e)) if isinstance(e, list | tuple) else str(e) for e in entries)
 
 
 def short(name: str, width: int = 26) -> str:
     """A label cut down for a title: whole synonyms as far as they fit."""
-    name = WORDNET_ID.sub("", name, count=1).strip() or name
+    name = WORDNET_ID.sub("", name, count=1).strip(", ") or name
     while len(name) > width and ", " in name:
         name = name.rpartition(", ")[0]
     return name if len(name) <= width + 8 else name[: width + 7] + "…"
@@ -101,7 +102,8 @@ class Labels:
         if not found and WORDNET_ID.fullmatch(key) and not self._imagenet.names:
             words = imagenet().get(key) or imagenet("imagenet-22k").get(key, "")
             found = self._by_spelling.get(_fold(words), [])
-        return found
+        exact = [index for index in found if self.names[index] == name]
+        return exact if len(exact) == 1 else found
 
     def find(self, wanted: Any) -> int:
         """The index of a class given as an index or a name."""

@@ -54,6 +54,9 @@ def run(arguments: Sequence[str]) -> int:
         complain(str(error) or first_line(error))
         return 1
     except Exception as error:
+        if type(error).__name__ == "OutOfMemoryError":  # torch's, which is not imported here.
+            complain(f"{first_line(error)} (try --dtype bfloat16, or --device cpu)")
+            return 1
         if not hasattr(error, "format_message"):
             raise
         complain(f"{error.format_message()} (see --help)")

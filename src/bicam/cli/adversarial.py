@@ -103,7 +103,7 @@ def fit(
     from bicam.images import list_images
 
     paths = list_images(images)[photo_slice(photos)]
-    check_output(output, [*paths, flags.weights])
+    check_output(output, [*images, flags.weights, flags.labels])
     model = flags.load()
     failures: list[str] = []
     with progress_bar("fitting") as progress:
@@ -194,7 +194,7 @@ def benchmark(
     from bicam.adversarial import Detector, benchmark
     from bicam.drawing import save_figure
 
-    check_outputs(table, plot, [class_map, flags.labels])
+    check_outputs(table, plot, [dataset, class_map, flags.labels])
     chosen, model = photo_slice(photos), flags.load()
     screen = Detector.load(detector, model) if detector else None
     with progress_bar("benchmarking") as progress:

@@ -23,8 +23,7 @@ from bicam.cli.options import (
     with_model,
 )
 from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
-from bicam.errors import check_choice
-from bicam.files import check_output
+from bicam.errors import BicamError, check_choice
 
 
 @with_model
@@ -55,10 +54,13 @@ def scan(
     """Explain a whole dataset into Parquet. The same command goes on where it stopped."""
     from bicam.drawing import save_figure
     from bicam.scanning import scan
+    from bicam.viewer import check_page
 
-    check_outputs(None, mean_maps, [])
+    check_outputs(None, mean_maps, [source])
     if report:
-        check_output(report, [source, class_map])
+        check_page(report)
+    if any(output.resolve() in path.resolve().parents for path in (report, mean_maps) if path):
+        raise BicamError(f"{output} holds Parquet files only: put the pictures outside it")
     model = flags.load()
     with progress_bar("scanning") as progress:
         run = scan(
@@ -148,7 +150,9 @@ def evaluate(
     from bicam.evaluation import evaluate
     from bicam.methods import DEFAULT
 
-    check_outputs(table, plot, [class_map, flags.labels])
+    check_outputs(table, plot, [dataset, class_map, flags.labels])
+    if plot and "faithfulness" not in (metrics or ["faithfulness"]):
+        raise BicamError("--plot draws the faithfulness curves: add --metric faithfulness")
     chosen, model = photo_slice(photos), flags.load()
     with progress_bar("evaluating") as progress:
         result = evaluate(
@@ -225,7 +229,7 @@ def train(
     batch_size: Annotated[int, Option(min=1, help="Photos per step.")] = 16,
     seed: Seed = 0,
     as_json: AsJson = False,
-) -> None:
+) -> int:
     """Fit a head, TS-CAM or ViT-Shapley. The same command goes on where it stopped."""
     from bicam.training import KINDS, train
 
@@ -248,10 +252,12 @@ def train(
         )
     say_model(replace(model, task=report["task"]), as_json)
     if as_json:
-        return say_json(report)
+        say_json(report)
+        return status_after(report["failed"])
     score = "mAP" if "mAP" in report else "accuracy"
     say(
         f"{score} {report[score]:.3f} on {report['held_out_photos']} held-out photos, after "
         f"{report['epochs']} epochs on {report['train_photos']} ({report['seconds']} s)"
     )
     say(f"wrote {output}")
+    return status_after(report["failed"])

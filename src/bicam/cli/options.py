@@ -88,7 +88,10 @@ class ModelFlags:
             model.preprocess = replace(model.preprocess, **changes)
         elif changes.keys() >= {"size", "mean", "std"}:
             model.preprocess = Preprocess(**changes)
-        model.require_preprocess()
+        channels = len(model.require_preprocess().mean)
+        taken = (m.in_channels for m in model.module.modules() if hasattr(m, "in_channels"))
+        if self.mean and channels == 1 and next(taken, 1) == 3:
+            raise BicamError("one --mean value means greyscale input: give R,G,B for this model")
         return model
 
     def _preprocessing(self) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def explain(
     paths = list_images(images or [SAMPLE])
     top = 2 if not (images or classes or top or versus) else top  # The sample has two objects.
     question = Question.of(1, None, classes[0] if classes == ["all"] else classes, top, versus)
-    one_file = bool(output.suffix) and not output.is_dir()
+    one_file = output.suffix[1:].isalpha() and not output.is_dir()
     saving = one_file and output.suffix.lower() == ".safetensors"
     if saving and len(parsed) > 1:
         raise BicamError("a .safetensors file holds one method")
@@ -91,7 +91,7 @@ def explain(
                 if not one_file:
                     path = unused_path(output, f"{Path(item.source or '').stem[:80]}-bicam", ".png")
                     save_figure(plot(each, limit), path)
-                reports.append(_report(each, path))
+                reports.append(_report(each, path, as_json))
                 progress(len(reports) + len(failures), len(paths))
     if kept:
         joined = [Explanation.join(parts) for parts in zip(*kept, strict=True)]
@@ -114,7 +114,7 @@ def explain(
     return status_after(failures)
 
 
-def _report(results: list["Explanation"], output: Path) -> dict[str, Any]:
+def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[str, Any]:
     first = results[0]
     chances = first.probabilities[0]
 
@@ -129,15 +129,13 @@ def _report(results: list["Explanation"], output: Path) -> dict[str, Any]:
             "settings": result.settings,
             "fast_path": result.fast_path,
             "pnr": pnr if result.signed else None,
-            "values": values,
+            "values": result.values[0, column].tolist() if in_full else None,
         }
         for result in results
-        for index, pnr, values in zip(
-            result.classes[0].tolist(),
-            result.pnr[0].tolist(),
-            result.values[0].tolist(),
-            strict=True,
+        for column, (index, pnr) in enumerate(
+            zip(result.classes[0].tolist(), result.pnr[0].tolist(), strict=True)
         )
+        if in_full or column < 12
     ]
     best = chances.topk(min(5, len(chances))).indices.tolist()
     return {"image": first.sources[0], "top": [*map(entry, best)], "maps": maps, "output": output}
@@ -150,10 +148,11 @@ def _say_report(report: dict[str, Any]) -> None:
     say(report["image"])
     for entry in report["top"]:
         say(f"  {entry['probability']:6.1%}  {short(entry['label'], 40)} ({entry['class']})")
-    for entry in report["maps"][:12]:
+    for entry in report["maps"]:
+        versus = "" if entry["versus"] is None else f" versus class {entry['versus']}"
         pnr = "" if entry["pnr"] is None else f", PNR {entry['pnr']:.3g}"
         say(
-            f"  explained {short(entry['label'])}: "
+            f"  explained {short(entry['label'])}{versus}: "
             f"{entry['method']}{' (fast path)' * entry['fast_path']}{pnr}"
         )
     say(f"  wrote {report['output']}")
@@ -170,11 +169,11 @@ def view(
 ) -> int:
     """Write an interactive report of every class's map."""
     from bicam.images import list_images
-    from bicam.viewer import view
+    from bicam.viewer import check_page, view
 
     paths = list_images(images or [SAMPLE])
     output = output or unused_path(Path(), "report", ".html")
-    check_output(output, paths)
+    check_page(output)
     model = flags.load()
     failures: list[str] = []
     try:

@@ -74,10 +74,8 @@ def match_classes(names: Iterable[str], labels: Labels, class_map: ClassMap) -> 
         if name in given:
             matched[name] = labels.find(given[name])
             continue
-        found = labels.matches(name)
-        exact = [index for index in found if labels.names[index] == name]
-        if len(exact or found) != 1:
+        if len(found := labels.matches(name)) != 1:
             count = "several" if found else "none"
             raise BicamError(f"{name!r} names {count} of the model's classes: {HOW_TO_MAP}")
-        matched[name] = (exact or found)[0]
+        matched[name] = found[0]
     return matched

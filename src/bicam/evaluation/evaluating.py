@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from bicam.datasets import ClassMap, cases_of, match_classes, open_dataset, read_class_map
 from bicam.errors import BicamError, check_choice, check_count
 from bicam.evaluation.deletion import FILLS
-from bicam.evaluation.job import CONTROLS, METRICS, Item, Scoring
+from bicam.evaluation.job import CONTROLS, METRICS, STANDS_IN, Item, Scoring
 from bicam.evaluation.tables import Evaluation, summarise
 from bicam.explanation import explain, model_layout
 from bicam.files import PathLike
@@ -109,6 +109,7 @@ def evaluate(
         for method in (*methods, *CONTROLS)
         for name, case in zip(names, cases, strict=True)
         for metric in metrics
+        if (metric, method) not in STANDS_IN
     }
     settings = {
         "job": "evaluate",

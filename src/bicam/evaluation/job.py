@@ -25,6 +25,8 @@ from bicam.runs import Job, storable
 
 METRICS = ("faithfulness", "localization", "sanity")
 CONTROLS = ("random", "centre", "whole image")
+STANDS_IN = {("faithfulness", "whole image"): "random"}
+"""A flat map is all ties and is removed in random order, so it shares that control's curves."""
 
 
 class Item(NamedTuple):

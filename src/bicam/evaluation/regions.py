@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bicam.errors import BicamError
+from bicam.errors import BicamError, check_choice
 from bicam.evaluation.maps import Maps, values_of
 from bicam.explanation import Explanation
 from bicam.images import Geometry
@@ -31,6 +31,7 @@ def localization(
     min-max scaled and cut at 0.5. With `boxes`, the whole signed map is scaled and each connected
     region becomes its bounding box. `void` pixels are left out. `index` picks the class.
     """
+    check_choice("index", index, range(values_of(maps).shape[1]))
     values = values_of(maps)[:, index].numpy()
     masks = [[None] * len(values) if m is None else m for m in (target, rival, void)]
     if any(len(each) != len(values) for each in masks):

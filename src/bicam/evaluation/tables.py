@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 
 from bicam.errors import BicamError
-from bicam.evaluation.job import CONTROLS
+from bicam.evaluation.job import CONTROLS, STANDS_IN
 from bicam.files import PathLike, save_records
 from bicam.statistics import interval
 
@@ -73,6 +73,8 @@ def summarise(
     groups: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
     for row in rows:
         groups[row["metric"], row["method"]].append(row)
+    for (metric, method), other in STANDS_IN.items():
+        groups[metric, method] = groups[metric, other]
     records = []
     for metric in metrics:
         first = groups[metric, methods[0]]
@@ -104,7 +106,8 @@ def summarise(
                 )
     curves = {}
     for method in methods:
-        if each := [dict(row["curves"]) for row in groups["faithfulness", method]]:
+        each = [dict(row["curves"]) for row in groups["faithfulness", method]]
+        if each and ("faithfulness", method) not in STANDS_IN:
             curves[method] = {name: np.mean([c[name] for c in each], axis=0) for name in each[0]}
     return Evaluation(records, curves, failed, folder)
 

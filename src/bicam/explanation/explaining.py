@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bicam.errors import BicamError, check_count
+from bicam.errors import BicamError, NotFiniteError, check_count
 from bicam.explanation.question import Question
 from bicam.explanation.result import Explanation
-from bicam.images import Batch, Images, batches, list_images
+from bicam.images import Batch, Images, batches, in_halves, list_images
 from bicam.methods import DEFAULT, find_method
 from bicam.models import Model, Source, load
 from bicam.tracing import Changed, Layout, Tracer, layout_of
@@ -41,6 +42,7 @@ def explain(
         classes: Several classes for every image, or "all".
         top: Each image's k best classes.
         versus: Explain the difference to this class's logit; one class, or one per image.
+            With no class given, the most likely other class is explained.
         method: A method's name. "bicam" is the paper's.
         batch_size: Images per pass. The default suits the device, the method and the image size.
         progress: Called with the images done and their total.
@@ -55,12 +57,20 @@ def explain(
     loaded = load(model)
 
     def size(image: Tensor) -> int:
-        return batch_size or loaded.batch_size(image, chosen.memory)
+        return batch_size or loaded.batch_size(
+            image, 4 if settings.get("thorough") else chosen.memory
+        )
+
+    def work(batch: Batch, start: int, part: range) -> Explanation:
+        some = Batch(batch.inputs[part.start : part.stop], batch.items[part.start : part.stop])
+        return explain_batch(
+            loaded, some, question[start + part.start : start + part.stop], method, settings
+        )
 
     parts, done = [], 0
     for batch in batches(sources, loaded.require_preprocess, size):
-        start, done = done, done + len(batch.items)
-        parts.append(explain_batch(loaded, batch, question[start:done], method, settings))
+        parts += in_halves(partial(work, batch, done), range(len(batch.items)))
+        done += len(batch.items)
         if progress:
             progress(done, len(sources))
     return Explanation.join(parts)
@@ -103,7 +113,9 @@ def explain_batch(
     values, tracer = traced(model, batch.inputs, question, lambda tracer: method(tracer, settings))
     values = values.cpu().contiguous()
     if not values.isfinite().all():
-        raise BicamError(f"the {name} map holds NaN or infinity: try float32 or bfloat16 weights")
+        raise NotFiniteError(
+            f"the {name} map holds NaN or infinity: try float32 or bfloat16 weights"
+        )
     extent = tracer.layout.extent(tuple(values.shape[2:]))
     return Explanation(
         values=values,

@@ -27,7 +27,7 @@ class Question:
 
     target: list[Any] | None = None
     classes: list[Any] | str | None = None
-    top: int = 1
+    top: int | None = None
     versus: list[Any] | None = None
     beside: list[int | None] | None = None
     """A class per image to add as a last column, if some image would lack its own."""
@@ -55,7 +55,7 @@ class Question:
             raise BicamError("classes is empty")
         if classes is not None and classes != "all" and not isinstance(classes, list):
             classes = [classes]
-        return cls(per_image("target", target), classes, top or 1, per_image("versus", versus))
+        return cls(per_image("target", target), classes, top, per_image("versus", versus))
 
     def __getitem__(self, images: slice) -> "Question":
         target, versus = (value and value[images] for value in (self.target, self.versus))
@@ -76,7 +76,9 @@ class Question:
             chosen = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
         elif isinstance(self.classes, list):
             chosen = column(self.classes).T.expand(len(logits), -1)
-        elif self.top == 1:
+        elif self.top is None and self.versus is not None:
+            chosen = logits.scatter(1, column(self.versus), -torch.inf).argmax(1, keepdim=True)
+        elif self.top is None:
             chosen = logits.argmax(1, keepdim=True)
         else:
             chosen = logits.topk(min(self.top, logits.shape[1])).indices

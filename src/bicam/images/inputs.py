@@ -1,8 +1,9 @@
 """What users pass as `images`, turned into batches of model input."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, islice
 from os import cpu_count
@@ -76,6 +77,10 @@ def list_images(images: Images) -> list[Photo]:
             raise BicamError(f"there are no images in {entry}")
         return [entry]
 
+    if isinstance(images, Mapping):  # An image processor's output.
+        if "pixel_values" not in images:
+            raise BicamError("a mapping of images needs the key pixel_values")
+        images = images["pixel_values"]
     many = isinstance(images, Iterable) and not isinstance(images, str | Tensor | np.ndarray)
     entries: Any = images if many else [images]
     if found := [image for entry in entries for image in split(entry)]:
@@ -103,6 +108,16 @@ def stack(items: Sequence[Prepared]) -> Batch:
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     rest = iter(items)
     return iter(lambda: list(islice(rest, size)), [])
+
+
+def in_halves(work: Callable[[Any], U], items: Sequence[T], *errors: type[Exception]) -> list[U]:
+    """`work` on all the items or, where memory runs out or one of `errors` arises, on parts."""
+    if len(items) > 1:
+        with suppress(torch.OutOfMemoryError, *errors):
+            return [work(items)]
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        return [result for half in halves for result in in_halves(work, half, *errors)]
+    return [work(items)]
 
 
 def read_ahead(function: Callable[[T], U], items: Iterable[T], depth: int) -> Iterator[U]:

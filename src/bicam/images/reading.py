@@ -120,8 +120,9 @@ def _from_array(photo: np.ndarray | torch.Tensor) -> Image.Image:
 
 def _to_rgb(image: Image.Image, name: PathLike) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        white = 1 if image.mode == "F" else 65535
         grey = np.asarray(image, dtype=np.float32)
+        # 32-bit integers have no white of their own; NumPy's default type often holds 8-bit values.
+        white = {"F": 1, "I": 255 if grey.max() <= 255 else 65535}.get(image.mode, 65535)
         if not 0 <= grey.min() <= grey.max() <= white:
             raise BicamError(f"{name} has values outside 0 to {white}: save it as 8 or 16 bits")
         grey = np.where(grey == image.info.get("transparency", -1), white, grey)

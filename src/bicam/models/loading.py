@@ -1,5 +1,6 @@
 """`bicam.load`: from a name, a folder, a factory or a module to a `Model`."""
 
+import copy
 import json
 import pkgutil
 import re
@@ -47,7 +48,7 @@ def load(
         labels: Class names in order, or a text or JSON file of them.
         task: "single-label" (softmax) or "multi-label" (sigmoid).
         device: By default the best one present for a named model; a module stays where it is.
-        dtype: Such as "bfloat16".
+        dtype: Such as "bfloat16". A module is copied before its dtype or weights change.
     """
     return open_model(model, weights, preprocess, labels, task, device, dtype, headless=False)
 
@@ -84,6 +85,8 @@ def open_model(
             device = device or torch.accelerator.current_accelerator(check_available=True)
         elif isinstance(source, Model | nn.Module):
             model = source if isinstance(source, Model) else _describe(source)
+            if state is not None or dtype not in (None, model.dtype):  # The caller's must survive.
+                model = replace(model, module=copy.deepcopy(model.module))
             if state is not None:
                 _load_resizing(model.module, state)
         else:
@@ -216,8 +219,4 @@ def _load_resizing(module: nn.Module, state: State) -> None:
     weight = old.weight
     head = nn.Linear(old.in_features, len(new), old.bias is not None, weight.device, weight.dtype)
     module.set_submodule(name, head)
-    try:
-        load_state(module, state)
-    except BicamError:
-        module.set_submodule(name, old)
-        raise
+    load_state(module, state)

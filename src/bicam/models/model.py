@@ -60,6 +60,7 @@ class Model:
     preprocess: Preprocess | None
     labels: tuple[str, ...] | None
     task: str
+    one_logit: bool = False
 
     def __repr__(self) -> str:
         return f"Model({self.name}; {self.task}; {self.preprocess or 'preprocessing unknown'})"
@@ -80,14 +81,18 @@ class Model:
         if not isinstance(output, Tensor) or output.ndim > 2:
             raise BicamError(NO_HEAD.format(name=self.name))
         if output.numel() == len(inputs):
-            self.task = MULTI_LABEL
-            if self.labels and len(self.labels) == 1:
-                self.labels = (f"not {self.labels[0]}", *self.labels)
+            self.note_one_logit()
             output = output.reshape(-1, 1)
             output = torch.cat([-output, output], dim=1)
         if output.ndim != 2 or len(output) != len(inputs):
             raise BicamError(f"{self.name} gave {list(output.shape)} for {len(inputs)} images")
         return output.float()
+
+    def note_one_logit(self) -> None:
+        """The size of a user's own head shows only when it runs."""
+        self.one_logit, self.task = True, MULTI_LABEL
+        if self.labels and len(self.labels) == 1:
+            self.labels = (f"not {self.labels[0]}", *self.labels)
 
     def place(self, inputs: Tensor) -> Tensor:
         weight = self._weight()
@@ -133,6 +138,13 @@ class Model:
         with _lock, ExitStack() as undo, torch.inference_mode(False):
             modules = list(self.module.modules())
             weights = [p for m in modules for p in m._parameters.values() if p is not None]
+            if weights and weights[0].is_inference():  # Such tensors cannot enter a graph.
+                for module in modules:
+                    for kind in ("_parameters", "_buffers"):
+                        held = vars(module)[kind].items()
+                        clones = {name: t if t is None else t.detach().clone() for name, t in held}
+                        undo.enter_context(overriding(module, kind, clones))
+                weights = []
             learning = [weight for weight in weights if weight.requires_grad]
             undo.callback(_set_learning, learning, True)
             _set_learning(learning, False)

@@ -1,11 +1,14 @@
 """The adapters, and finding the one for a model or a block."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bicam.errors import BicamError
 from bicam.models.adapter import Adapter, lineage
 from bicam.models.timm_adapter import Timm
 from bicam.models.torchvision_adapter import Torchvision
@@ -53,10 +56,28 @@ def library_model(module: nn.Module) -> tuple[Adapter, nn.Module] | None:
     return next(((a, module) for a in ADAPTERS.values() if a.owns(module)), None)
 
 
+def merged_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    """A linear layer with a PEFT adapter, as one product with its effective weight."""
+    if not isinstance(base := getattr(module, "base_layer", None), nn.Linear):
+        return None
+    basis = F.pad(torch.eye(base.in_features), (0, 0, 1, 0)).to(base.weight)
+    outputs = module(basis)
+    weight, bias = (outputs[1:] - outputs[0]).T, outputs[0]
+    return lambda x: F.linear(x, weight, bias)
+
+
 def logits_of(module: nn.Module, inputs: Tensor) -> Any:
     """Call a model as its library expects, and take the logits out of what it returns."""
     library = library_model(module)
     output = module(inputs, **(library[0].keywords(library[1], inputs) if library else {}))
     if isinstance(output, Mapping):
         return output.get("logits", output)
-    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    if hasattr(output, "logits") or not isinstance(output, tuple | list):
+        return getattr(output, "logits", output)
+    tables = [entry for entry in output if isinstance(entry, Tensor) and entry.ndim == 2]
+    if len(tables) > 1:
+        raise BicamError(
+            f"{type(module).__name__} returns several tensors that could be the logits: "
+            "wrap it in a module that returns the logits alone"
+        )
+    return (tables or output)[0]

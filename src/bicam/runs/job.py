@@ -1,13 +1,14 @@
 """The work of a run, apart from where it is done and how it is stored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from bicam.errors import BicamError
-from bicam.images import chunks, read_ahead
+from bicam.errors import BicamError, NotFiniteError
+from bicam.images import chunks, in_halves, read_ahead
 from bicam.models import Model
 
 
@@ -26,6 +27,10 @@ class Job(ABC):
     def process(self, decoded: list[Any]) -> list[dict[str, Any]]:
         """The rows of a batch, without their keys."""
 
+    def outdated(self, shards: list[Path], items: Mapping[str, Any]) -> set[str]:
+        """The keys of stored rows that no longer hold."""
+        return set()
+
     def tables(self, items: Sequence[tuple[str, Any]]) -> Iterator[pa.Table]:
         """The rows of these keyed items a batch at a time, decoding while the model runs."""
         column = self.schema.names[0]
@@ -36,11 +41,19 @@ class Job(ABC):
             except BicamError as error:
                 return {column: entry[0], "error": storable(str(error))}, None
 
+        def fill(some: Sequence[tuple[dict[str, Any], Any]]) -> None:
+            try:
+                results = self.process([decoded for _, decoded in some])
+            except NotFiniteError as error:
+                if len(some) > 1:
+                    raise
+                results = [{"error": storable(f"{some[0][0][column]}: {error}")}]
+            for (row, _), result in zip(some, results, strict=True):
+                row.update(result)
+
         for batch in chunks(read_ahead(attempt, items, 2 * self.batch_size), self.batch_size):
             if good := [(row, decoded) for row, decoded in batch if "error" not in row]:
-                results = self.process([decoded for _, decoded in good])
-                for (row, _), result in zip(good, results, strict=True):
-                    row.update(result)
+                in_halves(fill, good, NotFiniteError)
             yield pa.Table.from_pylist([row for row, _ in batch], self.schema)
 
 

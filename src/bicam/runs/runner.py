@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from bicam.errors import BicamError
 from bicam.files import PARTIAL, PathLike, owning
 from bicam.runs.job import Job
-from bicam.runs.shards import check_settings, read_rows, shard_paths, write_shard
+from bicam.runs.shards import check_settings, drop_rows, read_rows, shard_paths, write_shard
 
 SHARD_ROWS, SHARD_SECONDS = 256, 45
 
@@ -43,6 +43,7 @@ def run(
             *shard_paths(folder, "failed-"),
         }:
             raise BicamError(f"{min(strangers)} is not part of the run: move it out of the folder")
+        drop_rows(folder, job.outdated(shard_paths(folder, "part"), items))
         done = {row[key] for row in read_rows(shard_paths(folder, "part"), [key])}
         todo = [(name, item) for name, item in items.items() if name not in done]
         for stale in [*folder.glob(f".*{PARTIAL}"), *shard_paths(folder, "failed")]:

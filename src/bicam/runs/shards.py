@@ -47,6 +47,16 @@ def read_rows(paths: Sequence[Path], columns: list[str] | None = None) -> list[d
 def write_shard(folder: Path, prefix: str, table: pa.Table, settings: dict[str, Any]) -> None:
     numbers = (int(path.stem.rpartition("-")[2]) for path in shard_paths(folder, prefix))
     path = folder / f"{prefix}-{max(numbers, default=-1) + 1:06d}.parquet"
-    table = table.replace_schema_metadata({"bicam": stamp("run", VERSION, settings)})
+    _write(path, table.replace_schema_metadata({"bicam": stamp("run", VERSION, settings)}))
+
+
+def drop_rows(folder: Path, keys: set[str]) -> None:
+    for path in shard_paths(folder, "part") if keys else []:
+        table = pq.read_table(path)
+        if not all(kept := [key not in keys for key in table[0].to_pylist()]):
+            _write(path, table.filter(kept))
+
+
+def _write(path: Path, table: pa.Table) -> None:
     with writing(path) as scratch:
         pq.write_table(table, scratch, compression="zstd")

@@ -1,6 +1,7 @@
 """Reading a scan: its summary, its rows as explanations, and its pictures."""
 
 import heapq
+import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -146,7 +147,10 @@ class ScanRun:
         limit: int = 24,
         progress: Callable[[int, int], None] | None = None,
     ) -> Report:
-        """The interactive report of the most confident mistakes."""
+        """The interactive report of the most confident mistakes.
+
+        It shows the run's method if a report can, and otherwise the default one.
+        """
         loaded = load(model)
         if loaded.identity()["weights"] != self.settings["weights"]:
             raise BicamError(f"{self.folder} was made with another model")
@@ -157,7 +161,12 @@ class ScanRun:
         if not wrong:
             raise BicamError(f"{self.folder} has no mistakes to report")
         paths, truth = ([row[name] for row in wrong] for name in ("path", "true_class"))
-        method = "bicam" if self.settings["method"] == "bicam" else DEFAULT
+        name, settings = self.settings["method"], self.settings["settings"]
+        method = f"{name}:" + ",".join(
+            f"{key}={json.dumps(value)}" for key, value in settings.items()
+        )
+        if not find_method(name).linear or settings.get("thorough"):
+            method = DEFAULT
         return view(loaded, paths, output, method=method, truth=truth, progress=progress)
 
 

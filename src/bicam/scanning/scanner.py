@@ -1,6 +1,6 @@
 """`bicam.scan`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
@@ -13,10 +13,11 @@ from bicam.errors import BicamError
 from bicam.explanation import Explanation, Question, explain_batch, model_layout
 from bicam.files import PathLike
 from bicam.images import Prepared, find_images, prepare, stack
+from bicam.images.reading import SUFFIXES
 from bicam.labels import Labels
 from bicam.methods import DEFAULT, find_method, parse_method
 from bicam.models import Model, Source, load
-from bicam.runs import Job, run, storable
+from bicam.runs import Job, read_rows, run, storable
 from bicam.scanning.results import ScanRun
 
 TOP = 5
@@ -30,6 +31,7 @@ class Scanning(Job):
     method: str
     settings: dict[str, Any]
     batch_size: int
+    from_list: bool
 
     schema = pa.schema(
         {
@@ -61,6 +63,17 @@ class Scanning(Job):
 
     def read(self, item: tuple[Path, int | None]) -> tuple[Prepared, int | None]:
         return prepare(item[0], self.model.require_preprocess, small=False), item[1]
+
+    def outdated(self, shards: list[Path], items: Mapping[str, Any]) -> set[str]:
+        """Rows whose image got another label, left the list, or moved to another folder."""
+        stored = {
+            row["path"]: row["true_class"] for row in read_rows(shards, ["path", "true_class"])
+        }
+        arrived = {Path(path).name for path in items.keys() - stored.keys()}
+        gone = {
+            p for p in stored.keys() - items.keys() if self.from_list or Path(p).name in arrived
+        }
+        return gone | {p for p in stored.keys() & items.keys() if stored[p] != items[p][1]}
 
     def process(self, decoded: list[tuple[Prepared, int | None]]) -> list[dict[str, Any]]:
         rows = []
@@ -119,6 +132,8 @@ def scan(
     """
     name, given = parse_method(method)
     source, chosen, mapping = Path(source).resolve(), find_method(name), read_class_map(class_map)
+    if not source.is_dir() and (not source.is_file() or source.suffix.lower() in SUFFIXES):
+        raise BicamError(f"{source} is neither a folder nor a CSV file")
     images = dict.fromkeys(find_images(source)) if source.is_dir() else read_image_list(source)
     if not images:
         raise BicamError(f"there are no images in {source}")
@@ -142,7 +157,7 @@ def scan(
         "class_map": mapping,
         "truth": truth,
     }
-    job = Scanning(loaded, name, given, loaded.batch_size(example, chosen.memory))
+    job = Scanning(loaded, name, given, loaded.batch_size(example, chosen.memory), source.is_file())
     items = {storable(str(path)): (path, true) for path, true in classes.items()}
     run(output, job, items, settings, ray, progress)
     return ScanRun(output)

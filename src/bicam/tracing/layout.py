@@ -12,6 +12,7 @@ from bicam.errors import BicamError, failing_as
 from bicam.models import Model
 from bicam.models.adapter import lineage
 from bicam.models.registry import block_adapter
+from bicam.tracing.alignment import check_alignment
 from bicam.tracing.passes import Flow, Pass, Plan
 from bicam.tracing.places import Place
 from bicam.tracing.replay import Replay
@@ -37,6 +38,7 @@ class Layout:
     """How many leading tokens the head reads, or None if it reads patches."""
     first_read: int
     """The first layer that has a gradient when attention is cut."""
+    one_logit: bool
     fast: bool = False
 
     @property
@@ -64,7 +66,10 @@ def layout_of(
         _known[model.module] = signature, {}
     layouts = _known[model.module][1]
     if (shape := inputs.shape[1:]) not in layouts:
-        layouts[shape] = _probe(model, modules, inputs[:1])
+        noise = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
+        layouts[shape] = _probe(model, modules, noise.to(model.device))
+    if layouts[shape].one_logit:
+        model.note_one_logit()
     return layouts[shape]
 
 
@@ -97,8 +102,9 @@ def _probe(model: Model, modules: list[nn.Module], image: Tensor) -> Layout:
         logits = probe.watch(modules, model, image)
     if not probe.layers or not logits.requires_grad:
         raise BicamError(f"no gradient leads from the output of {model.name} to an attention block")
-    if type(logits.grad_fn).__name__.startswith(("Softmax", "Sigmoid")):
+    if _last_arithmetic(logits.grad_fn).startswith(("Softmax", "Sigmoid")):
         raise BicamError(f"{model.name} returns probabilities: make it return logits")
+    check_alignment(model, modules, image, probe.places[0], probe.patch_span)
 
     # NaN survives a product with zero, so this shows what is wired up whatever the weights are.
     outputs = [layer.output for layer in probe.layers]
@@ -117,9 +123,23 @@ def _probe(model: Model, modules: list[nn.Module], image: Tensor) -> Layout:
     else:
         pooling = Pooling.TOKEN_AND_PATCHES if prefix and read[-1][0] else Pooling.PATCHES
     layout = Layout(
-        tuple(probe.places), probe.patch_span, logits.shape[1], pooling, rows, first_read
+        tuple(probe.places),
+        probe.patch_span,
+        logits.shape[1],
+        pooling,
+        rows,
+        first_read,
+        model.one_logit,
     )
     return replace(layout, fast=_replays(model, modules, image, layout, logits.detach()))
+
+
+def _last_arithmetic(node: Any) -> str:
+    """The name of the last step that did more than reshape, cast or negate."""
+    moves = ("Cat", "Neg", "ToCopy", "View", "Reshape", "Squeeze", "Unsqueeze", "Clone", "Alias")
+    while (name := type(node).__name__).startswith((*moves, "Select", "Slice")):
+        node = node.next_functions[0][0]
+    return name
 
 
 def _replays(

@@ -5,12 +5,15 @@ forward pass serves both, and autograd moves the relevance through reshapes and 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, final
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from bicam.models.model import overriding
+from bicam.models.registry import merged_linear
 from bicam.tracing.attention import Attention
 from bicam.tracing.passes import Flow, Pass, Plan
 from bicam.tracing.rules import Rule, Rules, named
@@ -111,6 +114,16 @@ class Relevance(Pass):
             **named(rule(_halves, 2), "mul", "__mul__"),
         }
         super().__init__(Plan(flow=Flow.FULL, rules=Rules(rules)))
+
+    def watch(
+        self, modules: list[nn.Module], forward: Callable[[Tensor], Any], inputs: Tensor
+    ) -> Any:
+        """The linear rule depends on how a weight is split, so LoRA layers act as one."""
+        with ExitStack() as undo:
+            for module in modules:
+                if merged := merged_linear(module):
+                    undo.enter_context(overriding(module, "forward", merged))
+            return super().watch(modules, forward, inputs)
 
     def attend(self, attention: Attention, compute: Compute) -> Tensor:
         if (scores := attention.known_scores) is None:

@@ -19,11 +19,7 @@ from torch import Tensor
 from bicam.tracing.attention import Attention
 from bicam.tracing.passes import Pass, Plan, recording
 from bicam.tracing.rules import linearised
-from bicam.tracing.watcher import Call, Compute, tokens_of, with_tokens
-
-
-class _Enough(Exception):
-    """Leaves the last block once its keys and values are known."""
+from bicam.tracing.watcher import Call, Compute, Enough, tokens_of, with_tokens
 
 
 @final
@@ -47,7 +43,7 @@ class Replay(Pass):
             torch.set_grad_enabled(False)
             self._replaying = False
             self._linear.clear()
-            with suppress(_Enough):
+            with suppress(Enough):
                 self._tokens = tokens_of(self.run_once(call, self._tokens))
             self._replaying = True
             changes = {k: v for k, v in call.adapter.not_for_rows.items() if k in call.kwargs}
@@ -69,7 +65,7 @@ class Replay(Pass):
         layer = self.note(attention)
         if self.call.number == self.depth - 1:
             layer.output = attention.weights(self.rows).to(attention.value.dtype) @ attention.value
-            raise _Enough
+            raise Enough
         output = compute(False)
         layer.output = output[:, :, : self.rows].clone()
         return output

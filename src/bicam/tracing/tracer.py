@@ -8,7 +8,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
-from bicam.errors import BicamError
+from bicam.errors import NotFiniteError
 from bicam.models import SINGLE_LABEL, Model
 from bicam.tracing.attention import Keep
 from bicam.tracing.layout import Layout, layout_of
@@ -165,7 +165,7 @@ class Tracer:
 
     def settle(self, logits: Tensor) -> None:
         if not logits.isfinite().all():
-            raise BicamError(f"the output of {self.model.name} holds NaN or infinity")
+            raise NotFiniteError(f"the output of {self.model.name} holds NaN or infinity")
         if not hasattr(self, "logits"):
             self.logits = logits.detach()
             self.classes, self.versus = self._choose(self.logits)

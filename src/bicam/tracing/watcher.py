@@ -29,6 +29,10 @@ Compute = Callable[[bool], Tensor]
 """Runs the model's own attention kernel, with the weights held constant if asked."""
 
 
+class Enough(Exception):
+    """Leaves a block, or a pass, of which the rest is not needed."""
+
+
 class Call(NamedTuple):
     """A block being called."""
 

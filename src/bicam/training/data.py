@@ -10,9 +10,9 @@ from torch import Tensor
 
 from bicam.datasets import Sample, open_dataset
 from bicam.datasets.folders import has_splits
-from bicam.errors import BicamError
+from bicam.errors import BicamError, noting
 from bicam.files import PathLike
-from bicam.images import prepare, read_ahead
+from bicam.images import prepare, read_ahead, read_photo
 from bicam.models import Model
 
 
@@ -40,6 +40,19 @@ class Photos:
 
         for inputs, truth in read_ahead(read, order, 2):
             yield inputs.to(self.model.device), truth.to(self.model.device)
+
+    def readable(self, failures: list[str]) -> "Photos":
+        """Without the photos that would stop a training hours in."""
+
+        def check(sample: Sample) -> Sample | None:
+            with noting(failures):
+                read_photo(sample.path)
+                return sample
+            return None
+
+        if not (samples := [*filter(None, read_ahead(check, self.samples, 64))]):
+            raise BicamError(f"none of the photos can be read; {failures[0]}")
+        return replace(self, samples=samples)
 
     def in_order(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return self.batches(torch.arange(len(self)).split(size))

@@ -4,11 +4,12 @@ import copy
 import time
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
-from bicam.errors import BicamError, check_choice, check_count, check_positive
+from bicam.errors import BicamError, check_choice, check_count, check_positive, failing_as
 from bicam.files import PathLike, is_path, owning
 from bicam.labels import described
 from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Source, trained
@@ -41,7 +42,8 @@ def train(
 ) -> dict[str, Any]:
     """Train on a copy of `model`, and save a folder that `bicam.load` opens.
 
-    The same call goes on from the last finished epoch. It returns the held-out accuracy or mAP.
+    The same call goes on from the last finished epoch. It returns the held-out accuracy or mAP,
+    and under "failed" the photos that could not be read and were left out.
 
     Args:
         kind: "head", "tscam" or "shapley".
@@ -76,8 +78,9 @@ def train(
         raise BicamError("training needs a plain timm, transformers or torchvision model")
     adapter, device = library[0], loaded.device
     loaded.module.float().eval().requires_grad_(False)
-    loaded.require_preprocess()
-    photos, held_out = split_photos(loaded, data)
+    loaded.blank_input()
+    failed: list[str] = []
+    photos, held_out = (part.readable(failed) for part in split_photos(loaded, data))
     settings = {
         "kind": kind,
         "data": str(Path(data).resolve()),
@@ -94,6 +97,11 @@ def train(
 
     start = time.monotonic()
     with owning(folder), torch.random.fork_rng([]), torch.inference_mode(False):
+        with (
+            TemporaryDirectory(prefix=".", dir=folder) as trial,
+            failing_as("this model could not be saved"),
+        ):
+            adapter.save(loaded.module, Path(trial))
         torch.manual_seed(seed)
         settings |= _backbone_identity(loaded, adapter)
         trainer = Trainer(
@@ -128,7 +136,7 @@ def train(
         trained.store(folder, loaded, report)
         for checkpoint in folder.glob(CHECKPOINTS):
             checkpoint.unlink()
-    return report
+    return report | {"failed": failed}
 
 
 def _backbone_identity(model: Model, adapter: Any) -> dict[str, Any]:

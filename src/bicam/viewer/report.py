@@ -47,6 +47,11 @@ class Report:
         )
 
 
+def check_page(path: PathLike, inputs: Sequence[Any] = ()) -> None:
+    check_choice(f"the extension of {path}", Path(path).suffix.lower(), (".html", ".htm"))
+    check_output(path, inputs)
+
+
 def view(
     model: Source,
     images: Images,
@@ -81,7 +86,7 @@ def view(
     if truth is not None and (len(truth) != len(sources) or failures is not None):
         raise BicamError("truth needs one class per image, and cannot be combined with failures")
     if output is not None:
-        check_output(output, sources)
+        check_page(output, sources)
     loaded = load(model)
 
     photos: list[dict[str, Any]] = []
@@ -109,7 +114,7 @@ def view(
         raise BicamError("none of the images could be read")
     data = {
         "model": printable(loaded.name),
-        "method": method,
+        "method": name,
         "task": loaded.task,
         "names": labels.names,
         "short": [short(label) for label in labels.names],
