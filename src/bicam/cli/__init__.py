@@ -67,6 +67,7 @@ def main() -> None:
     gc.set_threshold(200_000)  # Importing the model libraries makes millions of lasting objects.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     logging.getLogger("timm").setLevel(logging.ERROR)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.path.append(os.getcwd())  # For `-m package.module:factory`.
     status = run(sys.argv[1:])
     gc.freeze()  # Nor need they be searched on the way out.
