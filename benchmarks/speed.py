@@ -1,7 +1,7 @@
 """Time and memory, as Markdown tables: python benchmarks/speed.py [SECTION...]
 
 The sides of a comparison take turns in one process, after a warm-up, on preprocessed tensors,
-and the median counts. Weights are random, since they do not change the time.
+and the median counts. Weights are random, since they do not change these times.
 """
 
 import argparse
@@ -48,16 +48,16 @@ BASELINES = (
 )
 
 
-def seconds(sides: Sides, rounds: int) -> dict[str, float]:
+def seconds(sides: Sides, rounds: int, warm: bool = True) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds + 1):
+    for _ in range(rounds + warm):
         for name, side in sides.items():
             start = time.perf_counter()
             side()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
+    return {name: statistics.median(each[warm:]) for name, each in times.items()}
 
 
 def megabytes(side: Callable[[], Any]) -> float:
@@ -156,7 +156,7 @@ class Bench:
 
     def methods(self) -> None:
         header("ViT-B, one image", "ms", "Forward passes", "Peak MB", "Usual, forward passes")
-        slow = ("beyond-intuition", "flow")
+        slow = ("beyond-intuition",)
         module, inputs, sides = self.setup(VIT_B["timm"], 1, (*OURS, *BASELINES, *slow))
         eager = eager_copy(module)
         sides |= {

@@ -28,7 +28,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for seed in range(40):
         save_photo(tmp_path / f"clean/{seed}.png", seed)
         save_photo(
-            tmp_path / "dataset" / ("train", "val")[seed % 2] / f"c{seed % 3}/{seed}.png", seed
+            tmp_path / "dataset" / ("train", "val")[seed % 2] / f"c{seed % 5}/{seed}.png", seed
         )
     load, create, small = bicam.load, timm.create_model, zoo.small_model()
     small = load(small, labels=["espresso", "cup", *zoo.NAMES[2:]])

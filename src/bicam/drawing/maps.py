@@ -63,8 +63,11 @@ def draw_maps(rows: Sequence[Row], note: str = "", photos: bool = True) -> Figur
             _show(axes(0, top, tall), row.photo, "", row.title)
         for column, panel in enumerate(row.panels[start : start + columns], photos):
             limit = panel.limit or palette.colour_limit(panel.values)
-            _overlay(axes(column, top, tall), row.photo, panel, limit)
-            _colour_bar(axes(column, top + tall + 0.07, 0.09), limit, panel.signed)
+            # Some unsigned maps sit on a large constant, so their scale starts at their minimum.
+            floor = 0.0 if panel.signed or (low := float(panel.values.min())) >= limit else low
+            scaled = panel._replace(values=(panel.values - floor) / (limit - floor))
+            _overlay(axes(column, top, tall), row.photo, scaled)
+            _colour_bar(axes(column, top + tall + 0.07, 0.09), floor, limit, panel.signed)
         top += tall + _ABOVE + _BELOW
     figure.text(_GAP / width, 0.1 / height, note, color=FAINT, size=9, **PLAIN)
     return figure
@@ -88,11 +91,11 @@ def _show(axes: Axes, picture: np.ndarray, title: str, subtitle: str) -> None:
     )
 
 
-def _overlay(axes: Axes, photo: np.ndarray, panel: Panel, limit: float) -> None:
+def _overlay(axes: Axes, photo: np.ndarray, panel: Panel) -> None:
     height, width = photo.shape[:2]
     black, white = palette.GREY
     grey = black + (white - black) * (photo @ np.array([0.299, 0.587, 0.114]) / 255)
-    strength = panel.geometry.project(panel.values, (height, width)) / limit
+    strength = panel.geometry.project(panel.values, (height, width))
     _show(axes, tint(grey, strength, panel.signed), panel.title, panel.subtitle)
 
     scale = np.divide((height, width), panel.geometry.size)
@@ -109,15 +112,15 @@ def _overlay(axes: Axes, photo: np.ndarray, panel: Panel, limit: float) -> None:
             axes.add_patch(Rectangle((x, y), across, down, **style))  # type: ignore[arg-type]
 
 
-def _colour_bar(axes: Axes, limit: float, signed: bool) -> None:
+def _colour_bar(axes: Axes, floor: float, limit: float, signed: bool) -> None:
     strength = np.linspace(-signed, 1, 129)[None]
     bar = tint(np.full_like(strength, palette.GREY[1]), strength, signed)
-    axes.imshow(bar, aspect="auto", extent=(-limit * signed, limit, 0, 1))
+    axes.imshow(bar, aspect="auto")
     axes.set_axis_off()
     marks = (
         [f"\u2212{limit:.2g} hurts", "0", f"helps +{limit:.2g}"]
         if signed
-        else ["0", "", f"{limit:.2g}"]
+        else [f"{floor:.2g}", "", f"{limit:.2g}"]
     )
     for x, side, mark in zip((0, 0.5, 1), ("left", "center", "right"), marks, strict=True):
         axes.text(x, -0.5, mark, transform=axes.transAxes, ha=side, va="top", color=FAINT, size=8)

@@ -1,0 +1,90 @@
+"""Large inputs and whole commands, as Markdown tables: python benchmarks/scale.py [SECTION...]"""
+
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+
+import timm
+import torch
+from PIL import Image
+from speed import header, megabytes, row, seconds
+
+import bicam
+
+
+def jpegs(scratch: str, count: int, size: tuple[int, int] = (500, 375)) -> Path:
+    folder = Path(mkdtemp(dir=scratch))
+    Image.open(bicam.SAMPLE).resize(size).save(folder / "0.jpg", quality=90)
+    for number in range(1, count):
+        (folder / f"{number}.jpg").hardlink_to(folder / "0.jpg")
+    return folder
+
+
+def scan(scratch: str) -> None:
+    header("Scan", "Result")
+    model = bicam.load(timm.create_model("vit_base_patch16_224"))
+    folder, inputs = jpegs(scratch, 64), torch.randn(64, 3, 224, 224)
+    bicam.explain(model, inputs[:8])
+    sides = {"scan": lambda: bicam.scan(model, folder, mkdtemp(dir=scratch))}
+    times = seconds(sides | {"explain": partial(bicam.explain, model, inputs)}, 1, warm=False)
+    row(
+        "ViT-B, 64 JPEG files to Parquet, against `explain` on tensors",
+        f"{times['explain'] / times['scan']:.0%} of its speed",
+    )
+    small = bicam.load(timm.create_model("deit_tiny_patch16_224", depth=1))
+    bicam.scan(small, folder, mkdtemp(dir=scratch))
+    for count in (400, 4000):
+        peak = megabytes(partial(bicam.scan, small, jpegs(scratch, count), mkdtemp(dir=scratch)))
+        row(f"Peak memory, {count} files, on a one-layer ViT", f"{peak:.0f} MB")
+
+
+def models(scratch: str) -> None:
+    header("`bicam+`, one image", "Forward, ms", "Forward passes", "Peak MB")
+    for title, name, side, classes in (
+        ("ViT-B, 384 pixels", "vit_base_patch16_384", 384, 1000),
+        ("DINOv2-S, 518 pixels", "vit_small_patch14_dinov2", 518, 1000),
+        ("ViT-L", "vit_large_patch16_224", 224, 1000),
+        ("ViT-B, all of 21,843 classes", "vit_base_patch16_224", 224, 21_843),
+    ):
+        model, image = (
+            bicam.load(timm.create_model(name, num_classes=classes)),
+            torch.randn(1, 3, side, side),
+        )
+        explain = partial(bicam.explain, model, image, classes="all" if classes > 1000 else None)
+        times = seconds({"forward": partial(model.predict, image), "explain": explain}, 3)
+        row(
+            title,
+            f"{1000 * times['forward']:.0f}",
+            f"{times['explain'] / times['forward']:.2f}",
+            f"{megabytes(explain):.0f}",
+        )
+
+
+def commands(scratch: str) -> None:
+    """With start-up, on the default model, which must have been downloaded."""
+    header("Command", "Seconds")
+    small, large = (jpegs(scratch, 1, size) / "0.jpg" for size in ((500, 375), (8000, 6000)))
+    for title, words in {
+        "`bicam explain`, one photo": ["explain", small],
+        "`bicam explain`, 48 megapixels": ["explain", large],
+        "`bicam explain`, 16 photos": ["explain", jpegs(scratch, 16)],
+        "`bicam explain --method flow`": ["explain", small, "--method", "flow"],
+        "`bicam view`, one photo": ["view", small],
+        "`bicam view`, 48 megapixels": ["view", large],
+        "`bicam scan`, 16 photos": ["scan", jpegs(scratch, 16), "-o", "run"],
+        "`bicam attack`, 48 megapixels": ["attack", large],
+    }.items():
+        start = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "bicam", *words], cwd=scratch, check=True, capture_output=True
+        )
+        row(title, f"{time.perf_counter() - start:.1f}")
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        for section in sys.argv[1:] or ("scan", "models", "commands"):
+            globals()[section](scratch)
