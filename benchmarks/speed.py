@@ -24,6 +24,7 @@ from usual import eager_copy, grad_cam, usual
 
 import bicam
 from bicam.methods import parse_method
+from bicam.models.networks import TsCam, VitShapley
 
 Sides = dict[str, Callable[[], Any]]
 VIT_B = {
@@ -188,6 +189,21 @@ class Bench:
         curves = partial(bicam.faithfulness, module, inputs[:1], maps, steps=4)
         self.compare("Faithfulness, per pass that it needs", sides | {"tool": curves}, 8)
 
+    def trained(self) -> None:
+        header("DeiT-Tiny, batch 8", "ms per image")
+        sides = {}
+        for method, network in (
+            ("bicam", None),
+            ("bicam+", None),
+            ("tscam", TsCam),
+            ("vit-shapley", VitShapley),
+        ):
+            module = timm.create_model("deit_tiny_patch16_224", num_classes=10)
+            module = network(module, 192, 10, [14, 14]) if network else module
+            sides[method] = self.setup(lambda module=module: module, 8, [method])[2][method]
+        for method, taken in seconds(sides, 7).items():
+            row(f"`{method}`", f"{1000 * taken / 8:.0f}")
+
     def startup(self) -> None:
         header("Command", "Seconds")
         run = partial(
@@ -202,7 +218,9 @@ class Bench:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", default=["passes", "others", "memory", "methods", "tools", "startup"]
+        "sections",
+        nargs="*",
+        default=["passes", "others", "memory", "methods", "tools", "trained", "startup"],
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
