@@ -163,6 +163,8 @@ def test_boxes_count_correct_photos_only(model, tmp_path):
     )
     assert {record["n"] for record in result.records} == {2}
     assert result.mean("whole image", "iou") == pytest.approx(700 / 2400, abs=0.01)
+    none = bicam.evaluate(model, tmp_path, photos=slice(1, 3), steps=2, class_map=class_map)
+    assert ({r["metric"] for r in none.records}, len(none.failed)) == ({"faithfulness"}, 1)
 
 
 def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):

@@ -81,11 +81,8 @@ def summarise(
         everyone = metric != "localization" or not only_correct
         photos = sorted({row["photo"] for row in first if everyone or row["correct"]})
         if not photos:
-            raise BicamError(
-                failed[0]
-                if failed and not first
-                else "localization on boxes counts correctly classified photos, and there are none"
-            )
+            failed = [*failed, f"{metric} has no photo to count (boxes count correct ones only)"]
+            continue
         reference, count = _per_photo(first, photos)
         for method in methods:
             for score, values in _per_photo(groups[metric, method], photos)[0].items():
@@ -104,6 +101,8 @@ def summarise(
                         "difference_margin": spread,
                     }
                 )
+    if not records:
+        raise BicamError(failed[0])
     curves = {}
     for method in methods:
         each = [dict(row["curves"]) for row in groups["faithfulness", method]]
