@@ -97,7 +97,7 @@ def benchmark(
             for v in versions
             for p in paths
         }
-        failed.update(run(output, job, items, settings, progress=progress).failed.values())
+        failed.update(run(output, job, items, settings, progress=progress))
         columns = [name for name in job.schema.names if name != "png"]
         rows = {row["key"]: row for row in read_rows(shard_paths(output, "part"), columns)}
         found: dict[str, Rows] = defaultdict(list)

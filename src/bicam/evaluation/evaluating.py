@@ -78,9 +78,10 @@ def evaluate(
     trial = explain(loaded, blank, method="bicam")
     for name, _ in parsed:
         model_layout(loaded, blank, name)
+    mapping = read_class_map(class_map)
     used = {case.target for case in cases}
     matched = match_classes(
-        sorted(data.names[i] for i in used), loaded.class_names(len(trial.names)), class_map
+        sorted(data.names[i] for i in used), loaded.class_names(len(trial.names)), mapping
     )
     job = Scoring(
         loaded,
@@ -117,7 +118,7 @@ def evaluate(
         "task": loaded.task,
         "labels": trial.names,
         "dataset": storable(str(data.root.resolve())),
-        "class_map": read_class_map(class_map),
+        "class_map": mapping,
         "steps": steps,
         "fill": fill,
         "rank_pixels": rank_pixels,
@@ -126,7 +127,7 @@ def evaluate(
     if callable(output):
         output = output(hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8])
     with TemporaryDirectory() if output is None else nullcontext(output) as folder:
-        outcome = run(folder, job, items, settings, ray, progress)
+        failed = sorted(run(folder, job, items, settings, ray, progress))
         rows = [
             row
             for path in shard_paths(folder, "part")
@@ -134,5 +135,4 @@ def evaluate(
             if row["key"] in items
         ]
     only_correct = job.boxes and not side_by_side
-    failed = sorted(set(outcome.failed.values()))
     return summarise(rows, metrics, [*methods, *CONTROLS], only_correct, failed, output)

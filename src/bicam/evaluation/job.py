@@ -113,9 +113,10 @@ class Scoring(Job):
         maps = self._maps(self.model, [*cases.values()])
         own = {name: maps[number : number + 1] for number, name in enumerate(cases)}
         found: dict[tuple[str, str], dict[str, Any]] = {}
-        for metric in METRICS:
+        scorers = self._faithfulness, self._localization, self._sanity
+        for metric, score in zip(METRICS, scorers, strict=True):
             if some := [d for d in group if d.item.metric == metric]:
-                scores = getattr(self, f"_{metric}")([own[d.item.name] for d in some], some)
+                scores = score([own[d.item.name] for d in some], some)
                 found |= {(metric, d.item.name): s for d, s in zip(some, scores, strict=True)}
         rows = []
         for (metric, method, name, case), _, _ in group:

@@ -31,8 +31,9 @@ def localization(
     min-max scaled and cut at 0.5. With `boxes`, the whole signed map is scaled and each connected
     region becomes its bounding box. `void` pixels are left out. `index` picks the class.
     """
-    check_choice("index", index, range(values_of(maps).shape[1]))
-    values = values_of(maps)[:, index].numpy()
+    by_class = values_of(maps)
+    check_choice("index", index, range(by_class.shape[1]))
+    values = by_class[:, index].numpy()
     masks = [[None] * len(values) if m is None else m for m in (target, rival, void)]
     if any(len(each) != len(values) for each in masks):
         raise BicamError(f"give one mask for each of the {len(values)} images")

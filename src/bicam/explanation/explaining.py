@@ -79,7 +79,7 @@ def explain(
 def model_layout(model: Model, image: Tensor, method: str) -> Layout:
     """For planning long work. It raises at once if the method does not apply to the model."""
     with model.frozen() as modules:
-        layout = layout_of(model, modules, image[None].clone())
+        layout = layout_of(model, modules, image[None])
     find_method(method).check(model, layout)
     return layout
 

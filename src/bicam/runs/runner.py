@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,11 +17,6 @@ from bicam.runs.shards import check_settings, drop_rows, read_rows, shard_paths,
 SHARD_ROWS, SHARD_SECONDS = 256, 45
 
 
-class Outcome(NamedTuple):
-    new: int
-    failed: dict[str, str]
-
-
 def run(
     folder: PathLike,
     job: Job,
@@ -29,10 +24,11 @@ def run(
     settings: dict[str, Any],
     ray: str | None = None,
     progress: Callable[[int, int], None] | None = None,
-) -> Outcome:
+) -> set[str]:
     """Give each keyed item exactly one row in `folder`. Items that failed are tried again.
 
-    A shard appears whole or not at all, so a run may be killed at any moment.
+    A shard appears whole or not at all, so a run may be killed at any moment. It returns
+    the failed items' errors.
     """
     folder, key = Path(folder), job.schema.names[0]
     with owning(folder):
@@ -80,5 +76,4 @@ def run(
         finally:
             if waiting:
                 flush()
-        failed = {row[key]: row["error"] for row in read_rows(shard_paths(folder, "failed"))}
-    return Outcome(len(todo) - len(failed), failed)
+        return {row["error"] for row in read_rows(shard_paths(folder, "failed"))}

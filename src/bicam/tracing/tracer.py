@@ -144,9 +144,8 @@ class Tracer:
             return self.trace(plan, inputs)
         assert layout.rows is not None
         replay, logits = Replay(plan, layout.rows, layout.depth), None
-        with suppress(
-            Exception
-        ):  # If the fault is not the replay's, the general path meets it too.
+        # If the fault is not the replay's, the general path meets it too.
+        with suppress(Exception):
             logits = replay.watch(
                 self.modules, self.model, self.inputs if inputs is None else inputs
             )
