@@ -1,0 +1,47 @@
+"""Data that commit 8966e36 stored, in version 1 of each format, opens whole."""
+
+import json
+from pathlib import Path
+
+import pytest
+from zoo import assert_same
+
+import bicam
+
+V1 = Path(__file__).parent / "stored" / "v1"
+PHOTOS = sorted(V1.glob("photos/*/*.png"))
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+
+
+def test_trained_models():
+    result = bicam.explain(V1 / "model", PHOTOS)
+    assert result.names == ("cat", "dog")
+    assert_same(result.logits, EXPECTED["logits"], 1e-3)
+    assert_same(bicam.explain(V1 / "tscam", PHOTOS[0], method="tscam").values, EXPECTED["tscam"])
+
+
+def test_an_explanation():
+    result = bicam.Explanation.load(V1 / "explanation.safetensors")
+    assert_same(result.logits, EXPECTED["logits"][:2], 1e-3)
+    assert (result.labels, result.versus.tolist()) == ([["dog", "cat"], ["cat", "dog"]], [1, 1])
+    assert result.heatmap(0, 1).shape == (12, 18)
+    assert result._repr_png_().startswith(b"\x89PNG")
+
+
+def test_an_explanation_of_one_logit():
+    result = bicam.Explanation.load(V1 / "one-logit.safetensors")
+    assert result.names == ("not sick", "sick")
+    assert result.probabilities.sum().item() == pytest.approx(1)
+
+
+def test_a_detector_keeps_its_scores():
+    detector = bicam.Detector.load(V1 / "detector.safetensors", V1 / "model")
+    assert detector.threshold == EXPECTED["threshold"]
+    assert_same(detector.score(PHOTOS), EXPECTED["detector"], 1e-2)
+
+
+def test_a_scan():
+    run = bicam.ScanRun(V1 / "scan")
+    assert EXPECTED["scan"].items() <= run.summary().items()
+    explained = [run.explanation(row) for row in run.rows()]
+    assert_same([result.logits[0].tolist() for result in explained], EXPECTED["logits"], 1e-3)
