@@ -1,7 +1,8 @@
 """Resize, centre crop and normalise, in a form that can be stored and undone."""
 
+import json
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, final
 
 import numpy as np
@@ -65,6 +66,14 @@ class Preprocess:
     def convert(cls, source: Any) -> "Preprocess":
         """From a torchvision pipeline or preset, or a transformers image processor."""
         return source if isinstance(source, cls) else cls(**convert(source))
+
+    def stored(self) -> dict[str, Any]:
+        """As JSON values. Two that store the same give every photo the same input."""
+        return json.loads(json.dumps(asdict(self)))
+
+    @classmethod
+    def from_stored(cls, fields: dict[str, Any]) -> "Preprocess":
+        return cls(**fields)
 
     def resized_size(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.size, int):

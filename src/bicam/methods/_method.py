@@ -29,6 +29,8 @@ class Method:
     name: str
     compute: Callable[..., Tensor]
     signed: bool
+    version: int = 1
+    """Raised whenever the same settings give other maps, so that stored ones are made again."""
     by_class: bool = True
     poolings: frozenset[Pooling] = ANY_POOLING
     needs: str = "a class token that the head reads"

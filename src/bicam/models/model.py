@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, final
 
 import torch
@@ -164,5 +164,5 @@ class Model:
         for tensor in self.module.state_dict().values():
             if isinstance(tensor, Tensor):
                 digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        preprocess = self.preprocess and asdict(self.preprocess)
+        preprocess = self.preprocess and self.preprocess.stored()
         return {"weights": digest.hexdigest(), "preprocess": preprocess}

@@ -1,6 +1,5 @@
 """The folder that training writes: the library's own files, and what bicam adds to them."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,7 @@ def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
     fields = {
         "labels": model.labels,
         "task": model.task,
-        "preprocess": asdict(model.require_preprocess()),
+        "preprocess": model.require_preprocess().stored(),
         "network": network,
         "report": report,
     }
@@ -59,5 +58,5 @@ def restore(folder: Path, module: nn.Module) -> Model:
     if network := fields["network"]:
         module = NETWORKS[network.pop("kind")](module, **network).eval()
         load_state(module, _split(module)[0] | load_file(folder / ADDED))
-    preprocess = Preprocess(**fields["preprocess"])
+    preprocess = Preprocess.from_stored(fields["preprocess"])
     return Model(module, str(folder), preprocess, tuple(fields["labels"]), fields["task"])

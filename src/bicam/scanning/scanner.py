@@ -8,13 +8,13 @@ from typing import Any, final
 
 import pyarrow as pa
 
-from bicam.datasets import ClassMap, match_classes, read_class_map, read_image_list
+from bicam.datasets import ClassMap, read_class_map, read_image_list
+from bicam.datasets.truth import classes_by_folder, classes_by_label
 from bicam.errors import BicamError
 from bicam.explanation import Explanation, Question, explain_batch, model_layout
 from bicam.files import PathLike
 from bicam.images import Prepared, find_images, prepare, stack
 from bicam.images.reading import SUFFIXES
-from bicam.labels import Labels
 from bicam.methods import DEFAULT, find_method, parse_method
 from bicam.models import Model, Source, load
 from bicam.runs import Job, read_rows, run, storable
@@ -143,9 +143,9 @@ def scan(
     if not truth:
         classes: dict[Path, int | None] = dict.fromkeys(images)
     elif source.is_dir():
-        classes = _by_folder([*images], source, labels, mapping)
+        classes = classes_by_folder([*images], source, labels, mapping)
     else:
-        classes = _by_label(images, labels, mapping)
+        classes = classes_by_label(images, labels, mapping)
     settings = {
         "job": "scan",
         **loaded.identity(),
@@ -161,30 +161,3 @@ def scan(
     items = {storable(str(path)): (path, true) for path, true in classes.items()}
     run(output, job, items, settings, ray, progress)
     return ScanRun(output)
-
-
-def _by_folder(
-    paths: list[Path], root: Path, labels: Labels, mapping: dict[str, Any]
-) -> dict[Path, int | None]:
-    """The nearest folder that names a class. Either all folders of images do, or none."""
-
-    def name_of(folder: Path) -> str | None:
-        names = folder.relative_to(root).parts[::-1]
-        return next((name for name in names if name in mapping or labels.matches(name)), None)
-
-    names = {folder: name_of(folder) for folder in {path.parent for path in paths} - {root}}
-    if not any(names.values()):
-        return dict.fromkeys(paths)
-    names = {folder: name or folder.name for folder, name in names.items()}
-    matched = match_classes(sorted(filter(None, names.values())), labels, mapping)
-    return {path: matched.get(names.get(path.parent) or "") for path in paths}
-
-
-def _by_label(
-    images: dict[Path, str | None], labels: Labels, mapping: dict[str, Any]
-) -> dict[Path, int | None]:
-    """A label is a class's name or, failing that, its index."""
-    names = sorted(set(filter(None, images.values())))
-    indices = {name: name for name in names if name.isdecimal()}
-    matched = match_classes(names, labels, indices | mapping)
-    return {path: matched.get(name or "") for path, name in images.items()}
