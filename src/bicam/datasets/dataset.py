@@ -31,6 +31,8 @@ class Dataset:
     """Class names, or WordNet ids. A sample's `classes` index them."""
     samples: Sequence[Sample]
     multi_label: bool = False
+    skipped: tuple[str, ...] = ()
+    """Files and dangling links among the photos that were left out."""
 
 
 def required(path: Path, layout: str) -> Path:
