@@ -28,22 +28,32 @@ register_heif_opener()
 _limit_lock = threading.Lock()
 
 
-def find_images(folder: PathLike) -> list[Path]:
-    """Every image file below a folder, sorted. Links are followed and hidden names left out."""
+def find_images(folder: PathLike, skipped: list[str] | None = None) -> list[Path]:
+    """Every image file below a folder, sorted. Links are followed and hidden names left out.
 
-    def walk(here: Path, above: frozenset[Path]) -> Iterator[Path]:
+    Other files are noted in `skipped`, as "PATH: reason". A dangling link with an image's name
+    is returned instead, so that reading it fails by name.
+    """
+    found: list[Path] = []
+
+    def walk(here: Path, above: frozenset[Path]) -> None:
         if (real := here.resolve()) in above:
             return
         for entry in sorted(os.scandir(here), key=lambda entry: entry.name):
             if entry.name.startswith("."):
                 continue
-            if entry.is_dir():
-                yield from walk(here / entry.name, above | {real})
+            dangling = entry.is_symlink() and not os.path.exists(entry)
+            if not dangling and entry.is_dir():
+                walk(here / entry.name, above | {real})
             elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
-                yield here / entry.name
+                found.append(here / entry.name)
+            elif skipped is not None:
+                reason = "a link that leads nowhere" if dangling else "not named as an image"
+                skipped.append(f"{here / entry.name}: {reason}")
 
     with failing_as(f"cannot list {folder}", OSError):
-        return list(walk(Path(folder), frozenset()))
+        walk(Path(folder), frozenset())
+    return found
 
 
 def read_photo(photo: Photo) -> Image.Image:
