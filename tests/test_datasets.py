@@ -7,8 +7,7 @@ from layouts import make_imagenet, make_voc
 from PIL import Image
 
 import bicam
-from bicam.datasets import cases_of, match_classes, open_dataset, read_image_list
-from bicam.labels import Labels
+from bicam.datasets import cases_of, open_dataset
 
 
 def regions(case):
@@ -47,8 +46,20 @@ def test_voc_gives_both_pairs_of_a_photo_with_two_classes(below, tmp_path):
     assert regions(cases[0]).sum((1, 2)).tolist() == [40 * 20, 40 * 10, 40]
 
 
-def test_coco_reads_polygons_and_crowds(tmp_path):
-    save_photo(tmp_path / "val2017" / "1.jpg")
+def test_voc_leaves_difficult_objects_out(tmp_path):
+    objects = (("cat", 0), ("cat", 1), ("dog", 1))
+    xml = "".join(
+        f"<object><name>{n}</name><difficult>{d}</difficult></object>" for n, d in objects
+    )
+    next(make_voc(tmp_path).rglob("0.xml")).write_text(f"<annotation>{xml}</annotation>")
+    sample = open_dataset(tmp_path).samples[0]
+    assert (sample.classes, sample.difficult) == ((7,), (11,))
+    assert open_dataset(tmp_path, masks=True).samples[0].classes == (7, 11)
+
+
+@pytest.mark.parametrize("photos", ["val2017", "images/val2017", "images/val2014"])
+def test_coco_reads_polygons_and_crowds(photos, tmp_path):
+    save_photo(tmp_path / photos / "1.jpg")
     content = {
         "images": [{"id": 1, "file_name": "1.jpg"}, {"id": 2, "file_name": "2.jpg"}],
         "categories": [{"id": 18, "name": "dog"}, {"id": 3, "name": "car"}],
@@ -62,7 +73,7 @@ def test_coco_reads_polygons_and_crowds(tmp_path):
         ],
     }
     (tmp_path / "annotations").mkdir()
-    (tmp_path / "annotations" / "instances_val2017.json").write_text(json.dumps(content))
+    (tmp_path / "annotations" / f"instances_val{photos[-4:]}.json").write_text(json.dumps(content))
     data = open_dataset(tmp_path)
     assert (data.names, [sample.classes for sample in data.samples]) == (
         ("car", "dog"),
@@ -96,41 +107,40 @@ def test_a_voc_mask_saved_as_colours_is_refused(tmp_path):
         open_dataset(tmp_path, masks=True)
 
 
-def test_a_class_called_train_is_no_split(tmp_path):
-    for name in ("train", "car"):
+def test_imagenets_validation_photos_sorted_into_class_folders(tmp_path):
+    flat = open_dataset(make_imagenet(tmp_path))
+    for sample in flat.samples[:-1]:
+        folder = sample.path.with_name(flat.names[sample.classes[0]])
+        folder.mkdir(exist_ok=True)
+        sample.path.rename(folder / sample.path.name)
+    moved = open_dataset(tmp_path).samples
+    assert [(s.path.name, s.classes, s.path.exists()) for s in moved] == [
+        (s.path.name, s.classes, True) for s in flat.samples
+    ]
+
+
+@pytest.mark.parametrize(
+    ("folders", "names"),
+    [
+        ("train car train/.ipynb_checkpoints", ("car", "train")),
+        ("valid invalid", ("invalid", "valid")),
+        ("Train/car Val/car Val/train", ("car", "train")),
+    ],
+)
+def test_a_class_called_train_is_no_split(folders, names, tmp_path):
+    for name in folders.split():
         save_photo(tmp_path / name / "x.png")
-    assert open_dataset(tmp_path).names == ("car", "train")
+    assert open_dataset(tmp_path).names == names
 
 
-def test_names_match_by_label_and_never_by_position():
-    labels = Labels(["zebra", "ant, emmet"])
-    assert match_classes(["Emmet", "0"], labels, {"0": "zebra"}) == {"Emmet": 1, "0": 0}
-    with pytest.raises(bicam.BicamError, match=r"'0' names none.*--class-map"):
-        match_classes(["0"], labels, None)
+def test_splits_with_no_class_folders_are_no_classes(tmp_path):
+    for name in ("train", "val"):
+        save_photo(tmp_path / name / "x.png")
+    with pytest.raises(bicam.BicamError, match="in no class folder"):
+        open_dataset(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'path,label\na b.png,"cat, kitty"\nc.png,\n',
-        "\ufeffPath;Label\r\na b.png;cat, kitty\r\n;\r\nc.png\r\n\r\n",
-        "My photos\n\nlabel\tpath\tnote\n cat, kitty \ta b.png\tx\n\tc.png\t\n",
-    ],
-)
-def test_an_image_list_as_spreadsheets_save_it(text, tmp_path):
-    (path := tmp_path / "list.csv").write_bytes(text.encode())
-    assert read_image_list(path) == {tmp_path / "a b.png": "cat, kitty", tmp_path / "c.png": None}
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a.png\n", "header"),
-        ("path,label\na,b,c", "line 2"),
-        ("path,label\na,x\na,y", "second label"),
-    ],
-)
-def test_an_ambiguous_image_list_says_why(text, message, tmp_path):
-    (path := tmp_path / "list.csv").write_text(text)
-    with pytest.raises(bicam.BicamError, match=message):
-        read_image_list(path)
+def test_class_folders_name_the_files_left_out(folders):
+    (folders / "eel" / "scan.dcm").touch()
+    (skipped,) = open_dataset(folders).skipped
+    assert skipped.startswith(str(folders / "eel" / "scan.dcm"))

@@ -14,8 +14,12 @@ from bicam.errors import failing_as, import_extra
 from bicam.files import read_text
 
 
+def _photo_folders(root: Path, split: str) -> list[Path]:
+    return [*root.glob(f"{split}201[47]"), *root.glob(f"images/{split}201[47]")]
+
+
 def is_here(root: Path) -> bool:
-    return (root / "annotations").is_dir() or any(root.glob("val201[47]"))
+    return (root / "annotations").is_dir() or any(_photo_folders(root, "val"))
 
 
 def _masks(objects: list[tuple[int, Any]], height: int, width: int) -> dict[int, np.ndarray]:
@@ -36,13 +40,10 @@ def _masks(objects: list[tuple[int, Any]], height: int, width: int) -> dict[int,
 
 def read(root: Path, split: str) -> Dataset:
     if not split[-1:].isdigit():
-        split += (
-            "2014"
-            if (root / f"{split}2014").is_dir() and not (root / f"{split}2017").is_dir()
-            else "2017"
-        )
+        years = {folder.name[-4:] for folder in _photo_folders(root, split)}
+        split += "2014" if years == {"2014"} else "2017"
     path = required(root / "annotations" / f"instances_{split}.json", "COCO")
-    photos = required(root / split, "COCO")
+    photos = required(root / split, "COCO", elsewhere=root / "images" / split)
     with failing_as(f"{path} is not a COCO instances file", ValueError, KeyError, TypeError):
         content = json.loads(read_text(path))
         categories = sorted(content["categories"], key=lambda category: category["id"])

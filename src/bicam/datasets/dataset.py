@@ -20,6 +20,8 @@ class Sample:
     path: Path
     classes: tuple[int, ...]
     regions: Regions | None = None
+    difficult: tuple[int, ...] = ()
+    """Classes that are there only as VOC's difficult objects: neither present nor absent."""
 
 
 @final
@@ -32,10 +34,12 @@ class Dataset:
     samples: Sequence[Sample]
     multi_label: bool = False
     skipped: tuple[str, ...] = ()
-    """Files and dangling links among the photos that were left out."""
+    """The files in class folders that were left out, each as "PATH: reason"."""
 
 
-def required(path: Path, layout: str) -> Path:
-    if not path.exists():
-        raise BicamError(f"{path} is missing: the {layout} layout needs it")
-    return path
+def required(path: Path, layout: str, elsewhere: Path | None = None) -> Path:
+    if path.exists():
+        return path
+    if elsewhere and elsewhere.exists():
+        return elsewhere
+    raise BicamError(f"{path} is missing: the {layout} layout needs it")

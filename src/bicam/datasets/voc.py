@@ -37,14 +37,16 @@ def _masks(path: Path, *_: int) -> dict[int, np.ndarray]:
     return {value - 1: values == value for value in found} | {VOID: values == 255}
 
 
-def _listed_classes(path: Path) -> set[int]:
+def _listed(photo: Path, path: Path) -> Sample:
     with failing_as(f"cannot read {path}", ElementTree.ParseError, OSError):
-        names = {
-            (node.text or "").strip() for node in ElementTree.parse(path).iterfind("object/name")
-        }
-    if unknown := names - set(NAMES):
-        raise BicamError(f"{path} names {min(unknown)!r}, which is no VOC class")
-    return set(map(NAMES.index, names))
+        objects = ElementTree.parse(path).findall("object")
+    clear, difficult = set[int](), set[int]()
+    for node in objects:
+        if (name := node.findtext("name", "").strip()) not in NAMES:
+            raise BicamError(f"{path} names {name!r}, which is no VOC class")
+        group = difficult if node.findtext("difficult", "").strip() == "1" else clear
+        group.add(NAMES.index(name))
+    return Sample(photo, tuple(sorted(clear)), difficult=tuple(sorted(difficult - clear)))
 
 
 def read(root: Path, split: str, masks: bool) -> Dataset:
@@ -56,6 +58,5 @@ def read(root: Path, split: str, masks: bool) -> Dataset:
             regions = partial(_masks, required(root / "SegmentationClass" / f"{name}.png", "VOC"))
             samples.append(Sample(photo, tuple(sorted(regions().keys() - {VOID})), regions))
         else:
-            classes = _listed_classes(required(root / "Annotations" / f"{name}.xml", "VOC"))
-            samples.append(Sample(photo, tuple(sorted(classes))))
+            samples.append(_listed(photo, required(root / "Annotations" / f"{name}.xml", "VOC")))
     return Dataset("voc", root, NAMES, samples, multi_label=True)

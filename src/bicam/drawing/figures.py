@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, final
 
 from matplotlib.figure import Figure
+from PIL import ExifTags, Image
 
 from bicam.errors import check_choice
-from bicam.files import PathLike, write_bytes
+from bicam.files import PathLike, mark, save_output
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 INK, FAINT = "#1c2026", "#667080"
@@ -28,8 +29,17 @@ def encode(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure.savefig(buffer, format=kind, facecolor="white")
+        figure.savefig(buffer, format=kind, facecolor="white", **_marked(kind))
     return buffer.getvalue()
+
+
+def _marked(kind: str) -> dict[str, Any]:
+    """The options that name bicam as a file's maker, so that a later figure may replace it."""
+    if kind in ("png", "pdf", "svg"):
+        return {"metadata": {"Software" if kind == "png" else "Creator": mark("figure")}}
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = mark("figure")
+    return {"pil_kwargs": {"exif": exif.tobytes()}}
 
 
 def figure_format(path: PathLike) -> str:
@@ -39,4 +49,4 @@ def figure_format(path: PathLike) -> str:
 
 
 def save_figure(figure: Figure, path: PathLike) -> None:
-    write_bytes(path, encode(figure, figure_format(path)))
+    save_output(path, "figure", encode(figure, figure_format(path)))

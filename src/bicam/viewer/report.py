@@ -16,7 +16,7 @@ from PIL import Image
 from bicam import palette
 from bicam.errors import BicamError, check_choice, check_count, printable
 from bicam.explanation import Explanation, Question, explain_batch, model_layout
-from bicam.files import PathLike, check_output, write_bytes
+from bicam.files import PathLike, check_output, save_output
 from bicam.images import Images, batches, list_images
 from bicam.labels import short
 from bicam.methods import DEFAULT, METHODS, parse_method
@@ -38,7 +38,7 @@ class Report:
     html: str
 
     def save(self, path: PathLike) -> None:
-        write_bytes(path, self.html.encode())
+        save_output(path, "report", self.html.encode())
 
     def _repr_html_(self) -> str:
         return (
@@ -49,7 +49,7 @@ class Report:
 
 def check_page(path: PathLike, inputs: Sequence[Any] = ()) -> None:
     check_choice(f"the extension of {path}", Path(path).suffix.lower(), (".html", ".htm"))
-    check_output(path, inputs)
+    check_output(path, inputs, "report")
 
 
 def view(

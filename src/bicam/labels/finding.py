@@ -1,41 +1,18 @@
 """Class names, and finding a class from what a user typed."""
 
 import difflib
-import json
 import operator
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any, final
 
-from bicam.errors import BicamError, failing_as
-from bicam.files import PathLike, is_path, read_text
+from bicam.errors import BicamError
+from bicam.files.tables import whole_number
 
 WORDNET_ID = re.compile(r"n\d{8}")
-
-
-def read_labels(source: PathLike | Iterable[str] | Mapping[Any, str]) -> tuple[str, ...]:
-    """Names in class order, from a list, an index-to-name mapping, or a text or JSON file."""
-    if is_path(source):
-        text = read_text(source)
-        if str(source).lower().endswith(".json"):
-            with failing_as(f"cannot read the labels in {source}", ValueError, TypeError):
-                return read_labels(json.loads(text))
-        names = [line.strip() for line in text.rstrip().split("\n")]
-        if "" in names:
-            raise BicamError(
-                f"line {names.index('') + 1} of {source} is blank: give one label a line"
-            )
-        return tuple(names)
-    if isinstance(source, Mapping):
-        by_index = {str(key): name for key, name in source.items()}
-        if set(by_index) != set(map(str, range(len(by_index)))):
-            raise BicamError("a mapping of labels must have the keys 0, 1, 2, ... with no gap")
-        source = [by_index[str(index)] for index in range(len(by_index))]
-    entries: Any = source
-    return tuple(", ".join(map(str, e)) if isinstance(e, list | tuple) else str(e) for e in entries)
 
 
 def short(name: str, width: int = 26) -> str:
@@ -123,6 +100,37 @@ class Labels:
         if not 0 <= (index := operator.index(wanted)) < len(self.names):
             raise BicamError(f"class {index} is out of range: use 0 to {len(self.names) - 1}")
         return index
+
+    def find_column(self, cells: Iterable[Any]) -> dict[Any, int]:
+        """The class of each cell of a column, whose text is all names or all indices.
+
+        Numbers are names if the model has a class called by every one of them.
+        """
+        cells = list(dict.fromkeys(cells))
+        numbers = {cell: whole_number(cell) for cell in cells}
+        text = [cell for cell in cells if isinstance(cell, str)]
+        names = {cell: self._name_for(cell) for cell in text}
+        unnamed = [cell for cell in text if not self.matches(names[cell])]
+        words = [cell for cell in text if numbers[cell] is None]
+        if words and unnamed and not set(words) & set(unnamed):
+            raise BicamError(
+                f"{words[0]!r} is a name and {unnamed[0]} is not: give all names or all indices"
+            )
+        wanted = {cell: cell if number is None else number for cell, number in numbers.items()}
+        if words or not unnamed:
+            wanted |= names
+        return {cell: self.find(wanted[cell]) for cell in cells}
+
+    def _name_for(self, cell: str) -> str:
+        """A spreadsheet saves the class called 007 as 7 or 7.0."""
+        number = whole_number(cell)
+        if number is None or self.matches(cell):
+            return cell
+        return self._by_number.get(number, cell)
+
+    @cached_property
+    def _by_number(self) -> dict[int | None, str]:
+        return {whole_number(name): name for name in self.names}
 
     def _closest(self, name: str) -> str:
         key, table = _fold(name), self._by_spelling
