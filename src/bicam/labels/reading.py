@@ -9,10 +9,14 @@ from bicam.files import PathLike, is_path, read_json
 from bicam.files.tables import DELIMITERS, Row, below, read_lines, split_rows, title, whole_number
 
 # What a header calls its columns, the surest first. "label" and "class" may be either.
-_NAME_TITLES = ("name", "names", "classname", "labelname", "displayname", "categoryname")
-_NAME_TITLES += ("label", "labels", "class", "classes", "category")
-_INDEX_TITLES = ("index", "idx", "classindex", "classidx", "labelindex", "classid", "labelid")
-_INDEX_TITLES += ("id", "categoryid", "label", "class", "", "unnamed0")
+_NAME_TITLES = (
+    *("name", "names", "classname", "labelname", "displayname", "categoryname"),
+    *("label", "labels", "class", "classes", "category"),
+)
+_INDEX_TITLES = (
+    *("index", "idx", "classindex", "classidx", "labelindex", "classid", "labelid"),
+    *("id", "categoryid", "label", "class", "", "unnamed0"),
+)
 _TITLE_ROWS = 5
 """How far down a header may be. Further down, "class, category" is a class of WordNet."""
 _NUMBERED = re.compile(r"\s*([0-9]+)(:\s*|[.)]?\s+)(\S.*)\s*")
