@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 from zoo import assert_same
 
 import bicam
+from bicam.cli.options import ModelFlags
 from bicam.labels import Labels, imagenet
 
 
@@ -67,6 +68,65 @@ def test_a_torchvision_name_takes_weights(tmp_path):
     model = bicam.load("torchvision/swin_t", weights=tmp_path / "w.pth", labels=["a", "b"])
     assert model.preprocess.size == 232
     assert_same(model.predict(inputs), tuned(inputs).detach())
+
+
+def test_id2label_with_gaps(tmp_path):
+    module, inputs = zoo.build("hf-vit-sdpa")
+    module.config.id2label = {0: "ant", 2: "cat", 6: "gnu"}
+    module.save_pretrained(tmp_path)
+    for model in (bicam.load(module), bicam.load(tmp_path)):
+        assert model.labels == ("ant", "class 1", "cat", "class 3", "class 4", "class 5", "gnu")
+        assert_same(model.predict(inputs), module(inputs).logits.detach())
+
+
+def test_a_timm_model_inside_transformers(tmp_path, folders):
+    sizes = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2}
+    steps = {"input_size": [3, 32, 32], "mean": [0.1, 0.2, 0.3], "std": [0.4] * 3, "crop_pct": 0.8}
+    config = tf.TimmWrapperConfig(
+        architecture="vit_tiny_patch16_224",
+        model_args=sizes,
+        pretrained_cfg=steps,
+        id2label=dict(enumerate(zoo.NAMES)),
+    )
+    module, saved = zoo.lively(tf.TimmWrapperForImageClassification(config)), tmp_path / "saved"
+    module.save_pretrained(saved)
+    expected = module(**tf.AutoImageProcessor.from_pretrained(saved)(noise_photo())).logits.detach()
+    blank = tf.TimmWrapperForImageClassification(config)
+    for model in (bicam.load(module), bicam.load(saved), bicam.load(blank, weights=saved)):
+        assert model.labels == tuple(zoo.NAMES)
+        assert_same(bicam.explain(model, noise_photo()).logits, expected)
+    bicam.train("head", saved, folders, tmp_path / "trained", epochs=1)
+    assert bicam.explain(tmp_path / "trained", noise_photo()).logits.shape == (1, 3)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("size", [(32, 32), (32, 48)])
+def test_timms_own_transform_at_the_size_that_the_module_takes(size, mode):
+    module, photo = zoo.lively(zoo.timm_vit(img_size=size)), noise_photo(size=(70, 110))
+    module.pretrained_cfg["crop_mode"] = mode
+    settings = timm.data.resolve_model_data_config(module) | {"input_size": (3, *size)}
+    expected = module(timm.data.create_transform(**settings)(photo)[None]).detach()
+    assert_same(bicam.explain(module, photo).logits, expected)
+
+
+def test_a_processor_that_cannot_be_used_says_why(tmp_path, photo):
+    module, inputs = zoo.build("hf-vit-sdpa")
+    module.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text("{")
+    model = bicam.load(tmp_path)
+    assert_same(model.predict(inputs), module(inputs).logits.detach())
+    with pytest.raises(bicam.BicamError, match=r"image processor.*not a valid JSON"):
+        bicam.explain(model, photo)
+    for size in (32, 48):
+        tf.ViTImageProcessor(size=size).save_pretrained(tmp_path)
+        assert bicam.load(tmp_path).preprocess.size == (size, size)
+
+
+def test_the_value_range_flag():
+    flags = ModelFlags("zoo:small_model", value_range="-1000, 400")
+    assert flags.load().preprocess.value_range == (-1000, 400)
+    with pytest.raises(bicam.BicamError, match="LOW,HIGH"):
+        ModelFlags("zoo:small_model", value_range="4095").load()
 
 
 class Trap:

@@ -56,7 +56,13 @@ class ModelFlags:
             "package.module:factory.",
         ),
     ] = DEFAULT_MODEL
-    weights: Annotated[Path | None, Option(help="A fine-tune's state dict file.")] = None
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
+    weights: Annotated[
+        Path | None, Option(help="A fine-tune: a checkpoint, a saved folder or a PEFT adapter.")
+    ] = None
+    weights_key: Annotated[
+        str | None, Option(help="Which weights, in a file with several, such as model_ema.")
+    ] = None
     labels: Annotated[Path | None, Option(help="Class names: one a line, or JSON.")] = None
     task: Annotated[str | None, Option(help="single-label or multi-label.")] = None
     size: Annotated[
@@ -66,6 +72,10 @@ class ModelFlags:
     interpolation: Annotated[str | None, Option(help="Such as bilinear or bicubic.")] = None
     mean: Annotated[str | None, Option(help="R,G,B, or one value for greyscale input.")] = None
     std: Annotated[str | None, Option(help="Likewise.")] = None
+    value_range: Annotated[
+        str | None,
+        Option(metavar="LOW,HIGH", help="The stored values of black and white, such as 0,4095."),
+    ] = None
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. [default: the best]")] = None
     dtype: Annotated[str | None, Option(help="Such as bfloat16.")] = None
 
@@ -83,12 +93,15 @@ class ModelFlags:
             self.device,
             self.dtype,
             headless=headless,
+            revision=self.revision,
+            weights_key=self.weights_key,
         )
-        if model.preprocess:
-            model.preprocess = replace(model.preprocess, **changes)
-        elif changes.keys() >= {"size", "mean", "std"}:
-            model.preprocess = Preprocess(**changes)
-        channels = len(model.require_preprocess().mean)
+        if model.preprocess is None and changes.keys() >= {"size", "mean", "std"}:
+            steps = Preprocess(**changes)
+        else:
+            steps = replace(model.require_preprocess(), **changes)
+        model = replace(model, preprocess=steps)
+        channels = len(steps.mean)
         taken = (m.in_channels for m in model.module.modules() if hasattr(m, "in_channels"))
         if self.mean and channels == 1 and next(taken, 1) == 3:
             raise BicamError("one --mean value means greyscale input: give R,G,B for this model")
@@ -102,6 +115,14 @@ class ModelFlags:
                 with failing_as(f"--{name} takes numbers", ValueError):
                     numbers = tuple(map(kind, re.split("[x, ]+", text.strip())))
                 changes[name] = numbers[0] if len(numbers) == 1 else numbers
+        if self.value_range is not None:
+            try:
+                low, high = map(float, self.value_range.split(","))
+            except ValueError as error:
+                raise BicamError(
+                    f"--value-range takes LOW,HIGH, such as 0,4095; not {self.value_range!r}"
+                ) from error
+            changes["value_range"] = (low, high)
         return changes | ({"interpolation": self.interpolation} if self.interpolation else {})
 
 

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from bicam.errors import BicamError
 from bicam.images import Preprocess
+from bicam.models.hub import Files
 
 State = dict[str, Tensor]
+_HEADS = ("head", "head.fc", "heads.head", "classifier", "cls_classifier")
 NO_HEAD = (
     "{name} is a backbone with no classification head: wrap it in a module that returns logits, "
     "or fit a head with `bicam train head`"
@@ -54,15 +56,16 @@ class Adapter(ABC):
         """Whether this is one of the library's whole models."""
 
     @abstractmethod
-    def create(self, name: str | Path, state: State | None, headless: bool) -> nn.Module:
-        """Build a model by name or from a folder, with its own weights or with `state`."""
+    def create(self, source: str | Files, pretrained: bool, headless: bool) -> nn.Module:
+        """Build a model by the library's name for it or from files, with its weights or blank."""
 
     @abstractmethod
     def save(self, module: Any, folder: Path) -> None:
         """Write what `create` reads."""
 
     @abstractmethod
-    def preprocess(self, module: Any, download: bool) -> Preprocess | None: ...
+    def preprocess(self, module: Any, download: bool) -> Preprocess | None:
+        """None if the model has none; a `BicamError` if it has one that cannot be used."""
 
     @abstractmethod
     def labels(self, module: Any) -> tuple[str, ...] | None: ...
@@ -86,6 +89,14 @@ class Adapter(ABC):
     def projection(self, block: Any) -> nn.Module:
         """The output projection of a block's attention."""
 
+    def rename(self, module: Any, state: State) -> State:
+        """A saved state under the keys that the module has in memory."""
+        return state
+
+    def adopt(self, module: Any, files: Files) -> bool:
+        """Take on what a fine-tune's folder says of it. True if that includes its labels."""
+        return False
+
     def multi_label(self, module: Any) -> bool:
         return False
 
@@ -94,8 +105,10 @@ class Adapter(ABC):
         return {}
 
 
-def head_size(state: State, *names: str) -> int | None:
-    return next((len(state[f"{name}.weight"]) for name in names if f"{name}.weight" in state), None)
+def head_size(state: State) -> int | None:
+    """The number of classes in the state of a library's model, if it has a head."""
+    keys = (f"{wrapper}{name}.weight" for wrapper in ("", "timm_model.") for name in _HEADS)
+    return next((len(state[key]) for key in keys if key in state), None)
 
 
 def load_state(module: nn.Module, state: State) -> None:

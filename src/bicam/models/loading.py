@@ -1,10 +1,10 @@
 """`bicam.load`: from a name, a folder, a factory or a module to a `Model`."""
 
 import copy
-import json
 import pkgutil
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,28 @@ import torch
 from torch import nn
 
 from bicam.errors import BicamError, check_choice, failing_as
-from bicam.files import PathLike, is_path, read_text
+from bicam.files import PathLike, is_path
 from bicam.images import Preprocess
 from bicam.labels import read_labels
 from bicam.models import trained
-from bicam.models.adapter import NO_HEAD, Adapter, State, load_state
+from bicam.models.adapter import NO_HEAD, Adapter
+from bicam.models.hub import CONFIG, WEIGHTS, Files, resolve
 from bicam.models.model import MULTI_LABEL, SINGLE_LABEL, Model
 from bicam.models.registry import ADAPTERS, library_model, unwrap
+from bicam.models.weights import PEFT_CONFIG, FullWeights, PeftWeights, Weights, read_weights
 
 Source = Model | nn.Module | PathLike
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _FACTORY = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
+_NO_REVISION = "revision is for a model on the Hugging Face hub, which {} is not"
 
 
 def load(
     model: Source,
     *,
+    revision: str | None = None,
     weights: PathLike | None = None,
+    weights_key: str | None = None,
     preprocess: Any = None,
     labels: PathLike | Iterable[str] | Mapping[Any, str] | None = None,
     task: str | None = None,
@@ -43,14 +48,28 @@ def load(
     Args:
         model: A Hugging Face id, a timm name, `torchvision/NAME`, a local folder, an
             `nn.Module`, or `package.module:factory`.
-        weights: A fine-tune's state dict file for that architecture. The head takes its size.
+        revision: A branch, tag or commit on the hub.
+        weights: A fine-tune of that architecture: a checkpoint, a saved folder or a PEFT adapter.
+            The head takes its size.
+        weights_key: Which set of weights to take from a file with several, such as "model_ema".
         preprocess: A `Preprocess`, a torchvision pipeline or an image processor.
         labels: Class names in order, or a text or JSON file of them.
         task: "single-label" (softmax) or "multi-label" (sigmoid).
         device: By default the best one present for a named model; a module stays where it is.
         dtype: Such as "bfloat16". A module is copied before its dtype or weights change.
     """
-    return open_model(model, weights, preprocess, labels, task, device, dtype, headless=False)
+    return open_model(
+        model,
+        weights,
+        preprocess,
+        labels,
+        task,
+        device,
+        dtype,
+        headless=False,
+        revision=revision,
+        weights_key=weights_key,
+    )
 
 
 def open_model(
@@ -63,6 +82,8 @@ def open_model(
     dtype: str | torch.dtype | None = None,
     *,
     headless: bool,
+    revision: str | None = None,
+    weights_key: str | None = None,
 ) -> Model:
     """`load`, optionally accepting a backbone that is about to be given a head."""
     given: dict[str, Any] = {}
@@ -76,27 +97,32 @@ def open_model(
     if isinstance(dtype, str):
         check_choice("dtype", dtype, DTYPES)
         dtype = getattr(torch, dtype)
+    if weights_key is not None and weights is None:
+        raise BicamError("weights_key chooses among the weights in a file: give weights too")
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise BicamError(f"revision is the name of a branch, a tag or a commit, not {revision!r}")
 
     with torch.inference_mode(False):
-        state = None if weights is None else _read_state(weights)
+        tuned = None if weights is None else read_weights(weights, weights_key)
         if is_path(source):
             with failing_as(f"cannot load the model {str(source)!r}"):
-                model = _open(source, state, headless)
+                model = _open(source, revision, tuned, headless)
             device = device or torch.accelerator.current_accelerator(check_available=True)
         elif isinstance(source, Model | nn.Module):
+            if revision is not None:
+                raise BicamError(_NO_REVISION.format("a module"))
             model = source if isinstance(source, Model) else _describe(source)
-            if state is not None or dtype not in (None, model.dtype):  # The caller's must survive.
+            if tuned or dtype not in (None, model.dtype):  # The caller's must survive.
                 model = replace(model, module=copy.deepcopy(model.module))
-            if state is not None:
-                _load_resizing(model.module, state)
         else:
             raise BicamError(f"model must be a name, a folder or an nn.Module, not {type(source)}")
+        if tuned:
+            with failing_as(f"cannot load the weights {weights}"):
+                model = _tune(model, tuned, keep_labels=isinstance(source, Model))
         if device is not None or dtype is not None:
             with failing_as(f"cannot use the device {device}"):
                 model.module.to(device=device, dtype=dtype)
 
-    if state is not None and not isinstance(source, Model):
-        given.setdefault("labels", None)  # A fine-tune's classes are not its base model's.
     model = replace(model, **given) if given else model
     if library := library_model(model.module):
         heads = library[0].heads(library[1])
@@ -107,116 +133,115 @@ def open_model(
     return model
 
 
-def _open(source: PathLike, state: State | None, headless: bool) -> Model:
+def _open(source: PathLike, revision: str | None, tuned: Weights | None, headless: bool) -> Model:
+    """A model that is ready for `tuned`, with no weights of its own where those replace them."""
     name = str(source)
     if _FACTORY.fullmatch(name):
+        if revision is not None:
+            raise BicamError(_NO_REVISION.format(name))
         module = pkgutil.resolve_name(name)
         module = module if isinstance(module, nn.Module | Model) else module()
         if not isinstance(module, nn.Module | Model):
             raise BicamError(f"{name} must return an nn.Module, not {type(module)}")
         model = module if isinstance(module, Model) else _describe(module, name)
-        if state is not None:
-            _load_resizing(model.module, state)
-        return model
-    adapter, key = _locate(source)
-    module = adapter.create(key, state, headless).eval()
-    if isinstance(key, Path) and trained.is_trained(key):
-        return trained.restore(key, module)
-    return _describe(module, name, download=True)
+        # A factory may hand out one module again and again.
+        return replace(model, module=copy.deepcopy(model.module)) if tuned else model
+    place = _locate(source, revision)
+    headless = headless or bool(tuned and tuned.replaces_head)
+    if isinstance(place, Files) and place.find(PEFT_CONFIG):
+        adapter = PeftWeights(place)
+        base = _create(name, _base_of(place), True, headless or adapter.replaces_head)
+        # transformers applies an adapter that lies beside whole weights.
+        applied = hasattr(base.module, "peft_config")
+        return base if applied else _tune(base, adapter, keep_labels=False)
+    return _create(name, place, not isinstance(tuned, FullWeights), headless)
 
 
-def _locate(source: PathLike) -> tuple[Adapter, str | Path]:
+def _locate(source: PathLike, revision: str | None) -> Files | str:
+    """A model's files, or its name in a library as `LIBRARY/NAME`."""
     name, path = str(source), Path(source).expanduser()
+    owner, _, rest = name.rpartition("/")
+    if revision is not None and (path.is_dir() or owner == "torchvision"):
+        raise BicamError(_NO_REVISION.format(name))
     if path.is_dir():
-        return _by_config(path / "config.json"), path
+        return Files(path)
     if path.is_file():
         raise BicamError(f"{name} is a file: name its architecture, and give the file as weights")
     if not isinstance(source, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise BicamError(f"there is no model folder {name}")
-    owner, _, rest = name.rpartition("/")
     if owner == "torchvision":
-        return ADAPTERS[owner], rest
+        return name
     if owner in ("", "timm"):
         import timm
 
         if timm.is_model(rest):
-            return ADAPTERS["timm"], rest
+            return f"timm/{rest}@{revision}" if revision else f"timm/{rest}"
         if not owner:
             raise BicamError(f"unknown model {name!r}: it is no timm name, OWNER/NAME or folder")
-    return _by_config(_hub_config(name)), name
+    return resolve(name, revision, CONFIG, PEFT_CONFIG)
 
 
-def _hub_config(name: str) -> str:
-    from huggingface_hub import (
-        get_hf_file_metadata,
-        hf_hub_download,
-        hf_hub_url,
-        try_to_load_from_cache,
-    )
-
-    if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-        return cached
+def _base_of(files: Files) -> Files | str:
+    """The model that a PEFT adapter was trained on. A file's word is never taken as a factory."""
+    if files.find(CONFIG) and files.find(*WEIGHTS):
+        return files
+    config = files.read(PEFT_CONFIG)
+    advice = "give its base as the model, and the adapter's folder as weights"
+    if not (base := config.get("base_model_name_or_path")):
+        raise BicamError(f"the adapter {files} does not name its base model: {advice}")
     try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json"))  # One try, where a download retries.
-        return hf_hub_download(name, "config.json")
-    except Exception as error:
-        raise BicamError(
-            f"cannot get the model {name!r}: it is not a local folder, and Hugging Face cannot "
-            "be reached or has no such public model"
-        ) from error
+        return _locate(base, config.get("revision"))
+    except BicamError as error:
+        raise BicamError(f"the base of the adapter {files}: {error}; or {advice}") from error
 
 
-def _by_config(path: PathLike) -> Adapter:
-    config = json.loads(read_text(path))
-    keys = {"architecture": "timm", "model_type": "transformers", "torchvision": "torchvision"}
+def _create(name: str, place: Files | str, pretrained: bool, headless: bool) -> Model:
+    if isinstance(place, str):
+        library, _, key = place.partition("/")
+        module = ADAPTERS[library].create(key, pretrained, headless).eval()
+        return _describe(module, name)
+    module = _by_config(place).create(place, pretrained, headless).eval()
+    if place.find(trained.DESCRIPTION):
+        place.find(trained.ADDED)
+        return replace(trained.restore(place.folder, module), name=name)
+    return _describe(module, name, download=True)
+
+
+def _by_config(files: Files) -> Adapter:
+    config = files.read(CONFIG)
+    # A TimmWrapper's config has both of the first two.
+    keys = {"model_type": "transformers", "architecture": "timm", "torchvision": "torchvision"}
     for key, library in keys.items():
         if key in config:
             return ADAPTERS[library]
-    raise BicamError(f"{path} describes neither a timm nor a transformers model")
+    raise BicamError(f"the {CONFIG} of {files} describes neither a timm nor a transformers model")
 
 
 def _describe(module: nn.Module, name: str | None = None, download: bool = False) -> Model:
     module = unwrap(module)
-    name = name or type(module).__name__
-    if not (library := library_model(module)):
-        return Model(module, name, None, None, SINGLE_LABEL)
+    preprocess, labels, task = None, None, SINGLE_LABEL
+    if library := library_model(module):
+        adapter, inner = library
+        labels = adapter.labels(inner)
+        task = MULTI_LABEL if adapter.multi_label(inner) else SINGLE_LABEL
+        with suppress(BicamError):  # Tensors need none. Photos make `Model` ask again, and raise.
+            preprocess = adapter.preprocess(inner, download)
+    return Model(module, name or type(module).__name__, preprocess, labels, task)
+
+
+def _tune(model: Model, tuned: Weights, keep_labels: bool) -> Model:
+    """A new head's classes are not the base model's. A fine-tune's folder may name them."""
+    module = tuned.put_into(model.module)
+    labels = model.labels if keep_labels or not tuned.replaces_head else None
+    model = replace(model, module=module, labels=labels)
+    if not tuned.files or not (library := library_model(module)):
+        return model
     adapter, inner = library
-    task = MULTI_LABEL if adapter.multi_label(inner) else SINGLE_LABEL
-    return Model(module, name, adapter.preprocess(inner, download), adapter.labels(inner), task)
-
-
-def _read_state(path: PathLike) -> State:
-    from pickle import UnpicklingError
-
-    from safetensors.torch import load_file
-
-    with failing_as(f"cannot read the weights {path}"):
-        try:
-            safe = str(path).lower().endswith(".safetensors")
-            state: Any = load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
-        except UnpicklingError as error:
-            raise BicamError(
-                f"{path} is not a plain state dict, and pickled code is never run: "
-                "save model.state_dict() alone"
-            ) from error
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, dict) and isinstance(state.get(key), dict):
-            state = state[key]
-    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())) or not state:
-        raise BicamError(f"{path} is not a state dict of tensors")
-    state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
-    parallel = all(key.startswith("module.") for key in state)
-    return {key.removeprefix("module." * parallel): value for key, value in state.items()}
-
-
-def _load_resizing(module: nn.Module, state: State) -> None:
-    """Load into a user's module, whose last linear layer takes the size it has in `state`."""
-    linear = [(name, m) for name, m in module.named_modules() if isinstance(m, nn.Linear)]
-    name, old = linear[-1] if linear else ("", None)
-    new = state.get(f"{name}.weight")
-    if old is None or new is None or len(new) == old.out_features:
-        return load_state(module, state)
-    weight = old.weight
-    head = nn.Linear(old.in_features, len(new), old.bias is not None, weight.device, weight.dtype)
-    module.set_submodule(name, head)
-    load_state(module, state)
+    before = _describe(module)
+    has_labels = adapter.adopt(inner, tuned.files)
+    after = _describe(module, download=True)
+    if after.preprocess != before.preprocess:
+        model = replace(model, preprocess=after.preprocess)
+    if after.task != before.task:
+        model = replace(model, task=after.task)
+    return replace(model, labels=after.labels or labels) if has_labels else model

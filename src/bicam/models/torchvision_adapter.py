@@ -7,9 +7,9 @@ from typing import Any, final
 from torch import Tensor, nn
 
 from bicam.errors import BicamError
-from bicam.files import read_text
 from bicam.images import Preprocess
-from bicam.models.adapter import Adapter, State, Windows, head_size, load_state
+from bicam.models.adapter import Adapter, Windows, head_size, load_state
+from bicam.models.hub import CONFIG, Files
 
 
 @final
@@ -25,21 +25,20 @@ class Torchvision(Adapter):
     def owns(self, module: nn.Module) -> bool:
         return type(module).__module__ in {name.rpartition(".")[0] for name in self.blocks}
 
-    def create(self, name: str | Path, state: State | None, headless: bool) -> nn.Module:
+    def create(self, source: str | Files, pretrained: bool, headless: bool) -> nn.Module:
         from safetensors.torch import load_file
         from torchvision.models import get_model, get_model_weights
 
-        if isinstance(name, Path):
-            state = state or load_file(name / "model.safetensors")
-            name = str(json.loads(read_text(name / "config.json"))["torchvision"])
+        name = source if isinstance(source, str) else str(source.read(CONFIG)["torchvision"])
         weights = get_model_weights(name)["DEFAULT"]
-        if state is None:
+        if pretrained and isinstance(source, str):
             module = get_model(name, weights=weights)
         else:
-            options = {"num_classes": head_size(state, "heads.head", "head") or 1000}
-            if name.startswith("vit"):
-                options["image_size"] = weights.transforms().crop_size[0]
-            module = get_model(name, **options)
+            size = {"image_size": weights.transforms().crop_size[0]}
+            module = get_model(name, **(size if name.startswith("vit") else {}))
+        if pretrained and isinstance(source, Files):
+            state = load_file(source.require("model.safetensors"))
+            self.reset_head(module, head_size(state) or 1000)
             load_state(module, state)
         module.bicam_name = name
         return module
@@ -49,7 +48,7 @@ class Torchvision(Adapter):
 
         if not hasattr(module, "bicam_name"):
             raise BicamError("only a torchvision model loaded as torchvision/NAME can be saved")
-        (folder / "config.json").write_text(json.dumps({"torchvision": module.bicam_name}))
+        (folder / CONFIG).write_text(json.dumps({"torchvision": module.bicam_name}))
         save_model(module, str(folder / "model.safetensors"))
 
     def _weights(self, module: Any) -> Any:

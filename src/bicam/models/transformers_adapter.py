@@ -1,5 +1,6 @@
 """Hugging Face transformers' models."""
 
+import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +10,15 @@ from typing import Any, final
 
 from torch import Tensor, nn
 
-from bicam.errors import BicamError
+from bicam.errors import BicamError, failing_as
 from bicam.images import Preprocess
 from bicam.labels import read_labels
-from bicam.models.adapter import NO_HEAD, Adapter, State, Windows, check_fit, head_size, lineage
+from bicam.models.adapter import NO_HEAD, Adapter, State, Windows, check_fit, lineage
+from bicam.models.hub import CONFIG, Files, cached, resolve
+from bicam.models.timm_adapter import Timm, timm_preprocess
 
 _HEADS = ("classifier", "cls_classifier", "distillation_classifier")
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
 def _classes(**names: str) -> frozenset[str]:
@@ -37,26 +41,47 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _cached_first(fetch: Any, name: str | Path, download: bool = True, **options: Any) -> Any:
-    """Asking the hub about each cached file is slow, and takes a minute with no network."""
-    options["trust_remote_code"] = False
+def _read(kind: Any, folder: Path | None, **options: Any) -> Any:
     with _quietly():
-        try:
-            return fetch.from_pretrained(name, local_files_only=True, **options)
-        except OSError:
-            if not download or Path(name).is_dir():
-                raise
-            return fetch.from_pretrained(name, **options)
+        return kind.from_pretrained(folder, trust_remote_code=False, **options)
+
+
+def _read_model(kind: Any, folder: Path | None, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """A model, and the report of which weights did not fit it."""
+    return _read(kind, folder, output_loading_info=True, ignore_mismatched_sizes=True, **options)
+
+
+def _origin(module: Any, download: bool) -> Files | None:
+    """Where a module came from. If the user loaded it, that is the commit in the cache."""
+    name = module.config.name_or_path
+    if hasattr(module, "bicam_files"):
+        return module.bicam_files if download else Files(module.bicam_files.folder)
+    if name and Path(name).is_dir():
+        return Files(Path(name))
+    if name.count("/") != 1 or name.startswith((".", "/")):
+        return None
+    folder = cached(name, None, CONFIG)
+    if download:
+        return resolve(name, folder.name if folder else None, CONFIG)
+    return Files(folder) if folder else None
 
 
 @lru_cache(maxsize=32)
-def _preprocess(name: str, download: bool) -> Preprocess | None:
+def _processor(folder: Path, *contents: bytes) -> Preprocess:
+    """Remembered by its files' `contents`, since a folder can be written again at any time."""
     from transformers import AutoImageProcessor
 
-    try:
-        return Preprocess.convert(_cached_first(AutoImageProcessor, name, download))
-    except (OSError, ValueError):
-        return None
+    with failing_as(f"cannot use the image processor in {folder}"):
+        return Preprocess.convert(_read(AutoImageProcessor, folder))
+
+
+def _has_gaps(names: dict[int, str]) -> bool:
+    return set(names) != set(range(len(names)))
+
+
+def _wrapped(module: Any) -> Any:
+    """The timm model inside a TimmWrapper; None for any other."""
+    return getattr(module, "timm_model", None)
 
 
 @final
@@ -79,62 +104,120 @@ class Transformers(Adapter):
     def owns(self, module: nn.Module) -> bool:
         return "transformers.modeling_utils.PreTrainedModel" in lineage(module)
 
-    def create(self, name: str | Path, state: State | None, headless: bool) -> nn.Module:
+    def create(self, source: str | Files, pretrained: bool, headless: bool) -> nn.Module:
         import torch
         from transformers import AutoConfig, AutoModelForImageClassification
+        from transformers.initialization import no_init_weights
 
-        options: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
-        with _quietly():
-            if state is None:
-                module, report = _cached_first(
-                    AutoModelForImageClassification, name, weights_only=True, **options
+        assert isinstance(source, Files)
+        config = _read(AutoConfig, source.folder)
+        if headless or not pretrained:
+            config.num_labels = config.num_labels or 2  # A head to be resized.
+        if pretrained:
+            module = self._pretrained(source, config, headless)
+        else:
+            with _quietly(), no_init_weights():
+                module = AutoModelForImageClassification.from_config(
+                    config, dtype=torch.float32, trust_remote_code=False
                 )
-            else:
-                config = _cached_first(AutoConfig, name)
-                config.num_labels = head_size(state, *_HEADS) or config.num_labels
-                with torch.device("meta"):
-                    kind = type(AutoModelForImageClassification.from_config(config))
-                module, report = kind.from_pretrained(
-                    None, config=config, state_dict=state, ignore_mismatched_sizes=True, **options
-                )
-                module.config.name_or_path = str(name)
-        missing = {key for key in report["missing_keys"] if key.split(".")[0] not in _HEADS}
-        unexpected = report["unexpected_keys"] if state else ()
-        check_fit(missing, unexpected, [key for key, *_ in report["mismatched_keys"]])
-        if report["missing_keys"] and not headless:
-            raise BicamError(NO_HEAD.format(name=name))
+        module.name_or_path = module.config.name_or_path = str(source)
+        module.bicam_files = source
         return module
+
+    def _pretrained(self, files: Files, config: Any, headless: bool) -> Any:
+        import torch
+        from transformers import AutoModelForImageClassification
+
+        if files.repository:
+            files.weights()
+        options = {"config": config, "dtype": torch.float32, "weights_only": True}
+        module, report = _read_model(AutoModelForImageClassification, files.folder, **options)
+        misfits = {key: shape for key, shape, _ in report["mismatched_keys"]}
+        if "classifier.weight" in misfits and _has_gaps(config.id2label):
+            # transformers takes the number of names for the number of classes.
+            names = read_labels(config.id2label, count=misfits["classifier.weight"][0])
+            config.id2label = dict(enumerate(names))
+            return self._pretrained(files, config, headless)
+        heads = self.heads(module)
+        in_heads = tuple(f"{name}." for name, child in module.named_modules() if child in heads)
+        check_fit([k for k in report["missing_keys"] if not k.startswith(in_heads)], (), misfits)
+        if report["missing_keys"] and not headless:
+            raise BicamError(NO_HEAD.format(name=files))
+        return module
+
+    def rename(self, module: Any, state: State) -> State:
+        """Files keep the keys of transformers 4, which only `from_pretrained` translates."""
+        own = module.state_dict()
+        if state.keys() >= own.keys() or not state:
+            return state
+        config = copy.deepcopy(module.config)
+        with failing_as("the weights do not fit this architecture"):
+            twin, report = _read_model(type(module), None, config=config, state_dict=dict(state))
+        misfits = [key for key, *_ in report["mismatched_keys"]]
+        check_fit((), set(report["unexpected_keys"]) - set(own), set(misfits) - set(state))
+        blank = {*report["missing_keys"], *misfits}
+        renamed = {key: tensor for key, tensor in twin.state_dict().items() if key not in blank}
+        return renamed | {key: state[key] for key in own.keys() & state.keys()}
+
+    def adopt(self, module: Any, files: Files) -> bool:
+        from transformers import AutoConfig
+
+        if files.find(*_PROCESSORS):
+            module.bicam_files = files
+        if not files.find(CONFIG):
+            return False
+        config = _read(AutoConfig, files.folder)
+        for name in ("id2label", "label2id", "problem_type", "pretrained_cfg"):
+            if hasattr(config, name):
+                setattr(module.config, name, getattr(config, name))
+        return True
 
     def save(self, module: Any, folder: Path) -> None:
         with _quietly():
             module.save_pretrained(folder)
 
     def preprocess(self, module: Any, download: bool) -> Preprocess | None:
-        if not (name := module.config.name_or_path):
+        if inner := _wrapped(module):
+            config = getattr(module.config, "pretrained_cfg", None) or inner.pretrained_cfg
+            return timm_preprocess(inner, config)
+        if not (files := _origin(module, download)):
             return None
-        # A folder can be written again at any time, so its answer is not remembered.
-        return (_preprocess.__wrapped__ if Path(name).is_dir() else _preprocess)(name, download)
+        if found := [path for name in _PROCESSORS if (path := files.find(name))]:
+            return _processor(files.folder, *(path.read_bytes() for path in found))
+        if files.trouble:
+            raise BicamError(f"cannot get the image processor: {files.trouble}")
+        return None
 
     def labels(self, module: Any) -> tuple[str, ...] | None:
-        names = read_labels(module.config.id2label or {})
-        stale = any(head.out_features != len(names) for head in self.heads(module))
-        return None if stale or names[0] == "LABEL_0" else names
+        names, heads = module.config.id2label or {}, self.heads(module)
+        count = getattr(heads[0], "out_features", 0) if heads else len(names)
+        stale = count != len(names) and not _has_gaps(names)
+        if stale or not names or names.get(0) == "LABEL_0":
+            return None
+        return read_labels({index: names[index] for index in names if index < count}, count=count)
 
     def multi_label(self, module: Any) -> bool:
         return module.config.problem_type == "multi_label_classification"
 
     def heads(self, module: Any) -> list[nn.Linear]:
+        if inner := _wrapped(module):
+            return Timm().heads(inner)
         children = (child for name, child in module.named_children() if name in _HEADS)
         linear = ([m for m in child.modules() if hasattr(m, "out_features")] for child in children)
         return [layers[-1] for layers in linear if layers]
 
     def reset_head(self, module: Any, classes: int) -> None:
+        if inner := _wrapped(module):
+            inner.reset_classifier(classes)
+            vars(module.config).pop("label_names", None)  # It would be saved in place of ours.
         for name in _HEADS:
             if hasattr(module, name):
                 setattr(module, name, nn.Linear(getattr(module, name).in_features, classes))
         module.num_labels = module.config.num_labels = classes
 
     def tokens(self, module: Any, inputs: Tensor) -> Tensor:
+        if inner := _wrapped(module):
+            return inner.forward_features(inputs)
         return module.base_model(inputs, **self.keywords(module, inputs)).last_hidden_state
 
     def keywords(self, module: Any, inputs: Tensor) -> dict[str, Any]:
