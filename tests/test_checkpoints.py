@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import transformers as tf
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 from torch import nn
 from zoo import assert_same
 
@@ -196,8 +198,6 @@ def test_save_pretraineds_file_fits_a_module_and_a_folder(tmp_path, family):
 
 
 def test_a_transformers_backbone_in_a_users_module_takes_the_keys_of_its_files(tmp_path, reload):
-    from safetensors.torch import load_file
-
     tuned = zoo.lively(TwoHeads(zoo.hf("ViT", head="Model"), 3))
     tuned.backbone.save_pretrained(tmp_path)
     saved = {f"backbone.{k}": v for k, v in load_file(tmp_path / "model.safetensors").items()}
@@ -242,6 +242,19 @@ def test_a_peft_folder_as_the_model_or_as_weights(tmp_path, has_head):
         assert_is(model, tuned, SQUARES)
         assert model.labels is None
         assert bicam.explain(model, bicam.SAMPLE).logits.shape == (1, 4)
+
+
+def test_an_adapter_made_with_transformers_4(tmp_path):
+    tuned = lora(hf_vit(), tmp_path, r".*\.(q_proj|query)")
+    path = tmp_path / "adapter_model.safetensors"
+    old = {
+        re.sub(r"vit\.layers(.*)q_proj", r"vit.encoder.layer\1attention.query", key): tensor.clone()
+        for key, tensor in load_file(path).items()
+    }
+    path.unlink()
+    save_file(old, path)
+    peft.LoraConfig(r=2, target_modules=["query"]).save_pretrained(tmp_path)
+    assert_is(bicam.load(hf_vit(), weights=tmp_path), tuned, SQUARES)
 
 
 def test_an_adapter_without_a_head_keeps_the_labels_or_is_refused(tmp_path):

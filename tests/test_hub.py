@@ -39,6 +39,8 @@ class Answers(BaseHTTPRequestHandler):
         body = b"" if error else body
         self.send_response(status)
         headers = {"X-Error-Code": error, "X-Repo-Commit": commit, "Content-Length": str(len(body))}
+        if hub.is_mirror and error:
+            headers = {"Content-Length": "0"}
         for header, value in (headers | {"ETag": hashlib.sha1(body).hexdigest()}).items():
             if value:
                 self.send_header(header, value)
@@ -53,6 +55,8 @@ class Answers(BaseHTTPRequestHandler):
 
 
 class Hub(HTTPServer):
+    is_mirror = False  # A mirror's errors are bare status codes.
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Answers)
         self.refs, self.commits, self.gated, self.requests = {}, {}, set(), []
@@ -170,10 +174,11 @@ def test_timms_names_and_repositories_take_a_revision(hub, tmp_path):
     assert bicam.load(TIMM).labels[0].startswith("tench")
 
 
-def test_a_peft_adapter_on_the_hub(hub, push, tmp_path):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_peft_adapter_on_the_hub(hub, push, tmp_path, is_mirror):
+    hub.is_mirror = is_mirror
     push(1)
-    module = tf.ViTForImageClassification.from_pretrained("me/vit")
-    tuned = lora(module, tmp_path / "adapter", "all-linear")
+    tuned = lora(bicam.load("me/vit").module, tmp_path / "adapter", "all-linear")
     hub.push("me/lora", tmp_path / "adapter")
     assert_version(bicam.load("me/lora"), tuned, 1)
 

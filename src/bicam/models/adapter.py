@@ -93,6 +93,10 @@ class Adapter(ABC):
         """A saved state under the keys that the module has in memory."""
         return state
 
+    def moved_layers(self, module: Any) -> dict[str, str]:
+        """The name in memory of each layer that has another in older files."""
+        return {}
+
     def adopt(self, module: Any, files: Files) -> bool:
         """Take on what a fine-tune's folder says of it. True if that includes its labels."""
         return False

@@ -45,17 +45,16 @@ class Files:
                 return self.folder / name
         if self.repository is None or self.trouble:
             return None
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         for name in names:
             if try_to_load_from_cache(self.repository, name, revision=self.commit) is not None:
                 continue  # The cache remembers that the commit has no such file.
             try:
                 return Path(hf_hub_download(self.repository, name, revision=self.commit))
-            except errors.RemoteEntryNotFoundError:
-                continue
             except Exception as error:
-                raise BicamError(_cause(self.repository, self.commit, error)) from error
+                if not _is_not_found(error):
+                    raise BicamError(_cause(self.repository, self.commit, error)) from error
         return None
 
     def require(self, *names: str) -> Path:
@@ -104,6 +103,8 @@ def resolve(repository: str, revision: str | None, *names: str) -> Files:
         except errors.RemoteEntryNotFoundError:
             continue
         except Exception as error:
+            if _is_not_found(error) and name != names[-1]:
+                continue
             cause = _cause(repository, revision, error)
             if folder is None or isinstance(error, errors.RevisionNotFoundError):
                 raise BicamError(cause) from error
@@ -114,20 +115,27 @@ def resolve(repository: str, revision: str | None, *names: str) -> Files:
     raise BicamError(f"{repository} has no {' or '.join(names)}")
 
 
+def _is_not_found(error: Exception) -> bool:
+    """Any 404. A mirror's lacks the hub's error code, and a download reports it as its cause."""
+    responses = (getattr(part, "response", None) for part in (error, error.__cause__))
+    return any(getattr(response, "status_code", None) == 404 for response in responses)
+
+
 def _cause(repository: str, revision: str | None, error: Exception) -> str:
     from huggingface_hub import errors
 
+    wanted = f"{repository} at revision {revision}" if revision else repository
     log_in = "log in with `hf auth login`"
     if isinstance(error, errors.GatedRepoError):
         return f"{repository} is gated: ask for access on its Hugging Face page, and {log_in}"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repository} has no revision {revision!r}"
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+    unknown = errors.RepositoryNotFoundError | errors.HFValidationError
+    if isinstance(error, unknown) or _is_not_found(error):
         return (
-            f"{repository} is not a local folder, and Hugging Face has no such model: "
+            f"{wanted} is not a local folder, and Hugging Face has no such model: "
             f"if it is private, {log_in}"
         )
-    wanted = f"{repository} at revision {revision}" if revision else repository
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"files of {wanted} are not in the cache, and HF_HUB_OFFLINE is set"
     failure = "refused" if isinstance(error, errors.HfHubHTTPError) else "cannot be reached"

@@ -159,6 +159,17 @@ class Transformers(Adapter):
         renamed = {key: tensor for key, tensor in twin.state_dict().items() if key not in blank}
         return renamed | {key: state[key] for key in own.keys() & state.keys()}
 
+    def moved_layers(self, module: Any) -> dict[str, str]:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        weights = {k: v for k, v in module.state_dict().items() if k.endswith(".weight")}
+        in_memory = {tensor.data_ptr(): key for key, tensor in weights.items()}
+        return {
+            key.removesuffix(".weight"): in_memory[tensor.data_ptr()].removesuffix(".weight")
+            for key, tensor in revert_weight_conversion(module, weights).items()
+            if in_memory.get(tensor.data_ptr(), key) != key
+        }
+
     def adopt(self, module: Any, files: Files) -> bool:
         from transformers import AutoConfig
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import final
+from tempfile import TemporaryDirectory
+from typing import Any, final
 
 from torch import nn
 
@@ -13,7 +14,8 @@ from bicam.models.checkpoints import Checkpoint, uncompiled, under
 from bicam.models.hub import Files
 from bicam.models.registry import ADAPTERS
 
-PEFT_CONFIG = "adapter_config.json"
+PEFT_CONFIG, _PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PEFT_PREFIX = "base_model.model."
 
 
 @final
@@ -49,20 +51,46 @@ class PeftWeights:
         self.files = files
         if files.read(PEFT_CONFIG).get("megatron_config"):  # peft would import what this names.
             raise BicamError(f"the adapter {files} asks for code to be imported, which is refused")
-        path = files.require("adapter_model.safetensors", "adapter_model.bin")
-        self.state = under("base_model.model.", Checkpoint([path]).tensors)
+        path = files.require(_PEFT_FILE, "adapter_model.bin")
+        self.state = under(_PEFT_PREFIX, Checkpoint([path]).tensors)
         self.replaces_head = head_size(self.state) is not None
 
     def put_into(self, module: nn.Module) -> nn.Module:
+        from safetensors.torch import save_file
+
         peft = import_extra("peft", "peft")
-        folder = str(self.files.folder)
         with failing_as(f"the adapter {self.files} does not fit this model"):
-            config = peft.PeftConfig.from_pretrained(folder)
-            _size_heads(module, self.state)
+            config = peft.PeftConfig.from_pretrained(str(self.files.folder))
+            state = self._follow_moved_layers(module, config)
+            _size_heads(module, state)
             wrapped = peft.PeftModel(module, config)
-            report = wrapped.load_adapter(folder, "default", torch_device="cpu")
+            with (
+                TemporaryDirectory() as folder
+            ):  # Only from a folder does peft say what is missing.
+                saved = {_PEFT_PREFIX + key: state[key].contiguous().clone() for key in state}
+                save_file(saved, Path(folder, _PEFT_FILE))
+                report = wrapped.load_adapter(folder, "default", torch_device="cpu")
         check_fit(report.missing_keys, report.unexpected_keys, ())
         return wrapped.eval()
+
+    def _follow_moved_layers(self, module: nn.Module, config: Any) -> State:
+        """The state under today's names, with `config` aimed at them: `query` became `q_proj`."""
+        moved = {
+            prefix + old: prefix + new
+            for prefix, adapter, part in _library_parts(module)
+            for old, new in adapter.moved_layers(part).items()
+        }
+        state, targets = {}, set()
+        for key, tensor in self.state.items():
+            layer, mark, rest = key.partition(".lora_")
+            state[moved.get(layer, layer) + mark + rest] = tensor
+            if mark:
+                targets.add(moved.get(layer, layer))
+        if state.keys() != self.state.keys():
+            if config.rank_pattern or config.alpha_pattern:
+                raise BicamError(f"{self.files} has patterns for layers that have been renamed")
+            config.target_modules, config.layers_to_transform = targets, None
+        return state
 
 
 Weights = FullWeights | PeftWeights
