@@ -122,6 +122,13 @@ def test_a_processor_that_cannot_be_used_says_why(tmp_path, photo):
         assert bicam.load(tmp_path).preprocess.size == (size, size)
 
 
+def test_flags_change_one_step_of_a_processor(tmp_path):
+    zoo.hf("ViT").save_pretrained(tmp_path)
+    tf.ViTImageProcessor(size=32).save_pretrained(tmp_path)
+    steps = ModelFlags(str(tmp_path), mean="0.1,0.2,0.3").load().preprocess
+    assert (steps.size, steps.mean) == ((32, 32), (0.1, 0.2, 0.3))
+
+
 def test_the_value_range_flag():
     flags = ModelFlags("zoo:small_model", value_range="-1000, 400")
     assert flags.load().preprocess.value_range == (-1000, 400)

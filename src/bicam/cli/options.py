@@ -99,7 +99,10 @@ class ModelFlags:
         if model.preprocess is None and changes.keys() >= {"size", "mean", "std"}:
             steps = Preprocess(**changes)
         else:
-            steps = replace(model.require_preprocess(), **changes)
+            steps = model.require_preprocess()
+            if steps.pipeline and steps.pipeline.converts and changes.keys() - {"value_range"}:
+                steps = replace(steps, pipeline=None)  # Its fields do the same, and can be changed.
+            steps = replace(steps, **changes)
         model = replace(model, preprocess=steps)
         channels = len(steps.mean)
         taken = (m.in_channels for m in model.module.modules() if hasattr(m, "in_channels"))
