@@ -6,6 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from unittest import mock
 
 import timm
 import torch
@@ -13,6 +14,7 @@ from PIL import Image
 from speed import header, megabytes, row, seconds
 
 import bicam
+from bicam.scanning.scanner import Scanning
 
 
 def jpegs(scratch: str, count: int, size: tuple[int, int] = (500, 375)) -> Path:
@@ -39,6 +41,39 @@ def scan(scratch: str) -> None:
     for count in (400, 4000):
         peak = megabytes(partial(bicam.scan, small, jpegs(scratch, count), mkdtemp(dir=scratch)))
         row(f"Peak memory, {count} files, on a one-layer ViT", f"{peak:.0f} MB")
+
+
+def resume(scratch: str, count: int = 20_000) -> None:
+    """The rows hold noise, as explaining them all would take hours."""
+    header(f"`scan` again: {count:,} JPEG files in 1,000 classes, ViT-B", "Seconds", "CPU seconds")
+    model = bicam.load(timm.create_model("vit_base_patch16_224"))
+    names = [f"class {number}" for number in range(1000)]
+    model = bicam.load(model, labels=names)
+    photo, root = (jpegs(scratch, 1) / "0.jpg").read_bytes(), Path(mkdtemp(dir=scratch))
+    for number in range(count):
+        path = root / "photos" / names[number % 1000] / f"{number}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(photo + str(number).encode())
+    time.sleep(2)  # Newer files are read again by the next scan.
+    first = next(bicam.scan(model, jpegs(scratch, 1), root / "one").rows())
+    copied = {name: first[name] for name in ("predicted_class", "geometry")}
+
+    def noise(_, decoded: list) -> list[dict]:
+        sizes = {"logits": (1000,), "map": (14, 14), "true_map": (14, 14)}
+        drawn = [
+            {name: torch.randn(size).tolist() for name, size in sizes.items()} for _ in decoded
+        ]
+        return [
+            copied | row | {"true_class": true} for row, true in zip(drawn, decoded, strict=True)
+        ]
+
+    with mock.patch.multiple(Scanning, read=lambda _, item: item[1], process=noise):
+        bicam.scan(model, root / "photos", root / "run")
+    for title, name in (("Unchanged", "photos"), ("Moved", "moved")):
+        (root / "photos").rename(root / name)
+        start, cpu = time.perf_counter(), time.process_time()
+        assert bicam.scan(model, root / name, root / "run").reused == count
+        row(title, f"{time.perf_counter() - start:.1f}", f"{time.process_time() - cpu:.1f}")
 
 
 def models(scratch: str) -> None:
@@ -86,5 +121,5 @@ def commands(scratch: str) -> None:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        for section in sys.argv[1:] or ("scan", "models", "commands"):
+        for section in sys.argv[1:] or ("scan", "resume", "models", "commands"):
             globals()[section](scratch)

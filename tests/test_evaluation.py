@@ -191,7 +191,7 @@ def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):
     table = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))
     assert [float(row["mean"]) for row in table] == [record["mean"] for record in json.loads(out)]
     assert (tmp_path / "c.png").stat().st_size > 10_000
-    assert "other settings (fill)" in command(*words, "--fill", "blur")[2]
+    assert "reused 0 of 42 rows" in command(*words, "--fill", "blur")[1]
 
 
 def test_text_starts_no_formula_in_a_csv(tmp_path):

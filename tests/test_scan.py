@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
@@ -11,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+import torch
 import zoo
 from conftest import save_photo
 from PIL import Image
@@ -19,6 +21,7 @@ from zoo import assert_same
 import bicam
 from bicam.files import owning
 from bicam.runs import runner
+from bicam.runs.cluster import LOCAL, connected, crew_for, own_environment
 
 
 def paths_in(run):
@@ -84,12 +87,7 @@ def test_no_command_overwrites_a_photo_or_litters_a_run(words, command, folders)
     assert ((folders / "eel/0.png").read_bytes(), os.listdir()) == (before, ["data"])
 
 
-def test_another_model_or_method_or_writer_is_refused(model, folders, tmp_path):
-    bicam.scan(model, folders, tmp_path / "run")
-    with pytest.raises(bicam.BicamError, match=r"other settings \(weights\)"):
-        bicam.scan(zoo.small_model(seed=1), folders, tmp_path / "run")
-    with pytest.raises(bicam.BicamError, match=r"other settings \(settings\)"):
-        bicam.scan(model, folders, tmp_path / "run", method="bicam+:rivals=0")
+def test_a_second_writer_is_refused(model, folders, tmp_path):
     with owning(tmp_path / "run"), pytest.raises(bicam.BicamError, match="another process"):
         bicam.scan(model, folders, tmp_path / "run")
 
@@ -183,18 +181,54 @@ def dying_once(marker, driver):
     return hook
 
 
-def test_ray_gives_the_same_rows_although_a_worker_dies(model, folders, tmp_path, monkeypatch):
-    from bicam.runs.cluster import LOCAL, connected
+def listening_addresses():
+    """Of this process and all that it started."""
+    import psutil  # Ray brings it along.
 
+    found = set()
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            found |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    return found
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "local", "crew"),
+    [
+        ("cpu", 2, False, (4, 4, 0, "cpu")),
+        ("cuda", 2, False, (2, 4, 1, None)),
+        ("cuda", 0, False, (4, 4, 0, "cpu")),
+        ("mps", 1, True, (1, 4, 1, None)),
+        ("mps", 0, True, (1, 4, 0, "mps")),
+    ],
+)
+def test_workers_follow_the_models_device(device, gpus, local, crew):
+    assert crew_for(torch.device(device), {"CPU": 16, "GPU": gpus}, local) == crew
+
+
+def test_a_local_instance_gets_the_gpu_that_was_chosen(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    assert own_environment(torch.device("cuda:1"))["CUDA_VISIBLE_DEVICES"] == "6"
+    assert "CUDA_VISIBLE_DEVICES" not in own_environment(torch.device("cuda:0"))
+
+
+def test_ray_gives_the_same_rows_although_a_worker_dies(model, folders, tmp_path, monkeypatch):
+    import ray  # The user's own import comes first.
+
+    # This is how Ray looks for the LAN's address.
+    monkeypatch.setattr("ray._private.services.node_ip_address_from_perspective", pytest.fail)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     (folders / "eel" / "broken.jpg").touch()
     model.module.register_forward_pre_hook(dying_once(tmp_path / "died", os.getpid()))
-    with connected(LOCAL, num_cpus=2) as ray:
+    # Ray is told of a GPU, which a model on the CPU must leave alone.
+    with connected(LOCAL, num_cpus=2, num_gpus=1):
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
         runs = [
             bicam.scan(model, folders, tmp_path / str(where), ray=where) for where in (None, LOCAL)
         ]
         tables = [bicam.evaluate(model, folders, steps=2, ray=where) for where in (None, LOCAL)]
+        assert listening_addresses() in ({"127.0.0.1"}, {"127.0.0.1", "::ffff:127.0.0.1"})
+    assert bicam.scan(model, folders, runs[1].folder).reused == 12
     here, there = (pd.read_parquet(run.folder).sort_values("path") for run in runs)
     assert here[["path", "true_label", "error"]].to_csv(index=False) == there[
         ["path", "true_label", "error"]

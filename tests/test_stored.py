@@ -1,12 +1,15 @@
 """Data that commit 8966e36 stored, in version 1 of each format, opens whole."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from zoo import assert_same
 
 import bicam
+from bicam.adversarial import benchmark
+from bicam.runs import read_rows, shard_paths
 
 V1 = Path(__file__).parent / "stored" / "v1"
 PHOTOS = sorted(V1.glob("photos/*/*.png"))
@@ -45,3 +48,31 @@ def test_a_scan():
     assert EXPECTED["scan"].items() <= run.summary().items()
     explained = [run.explanation(row) for row in run.rows()]
     assert_same([result.logits[0].tolist() for result in explained], EXPECTED["logits"], 1e-3)
+
+
+def test_a_scan_is_redone(tmp_path):
+    folder = shutil.copytree(V1 / "scan", tmp_path / "run")
+    for reused in (0, 6):
+        run = bicam.scan(V1 / "model", V1 / "photos", folder)
+        assert (run.reused, len(read_rows(shard_paths(folder)))) == (reused, 6)
+        assert EXPECTED["scan"].items() <= run.summary().items()
+
+
+def test_an_evaluation_is_redone(tmp_path):
+    folder = shutil.copytree(V1 / "evaluation", tmp_path / "run")
+    old = read_rows(shard_paths(folder), ["scores"])
+    result = bicam.evaluate(V1 / "model", V1 / "photos", steps=2, output=folder)
+    assert result.mean("bicam+", "faithfulness") == pytest.approx(EXPECTED["faithfulness"], 1e-3)
+    new = read_rows(shard_paths(folder), ["scores"])
+    assert_same(*([dict(row["scores"])["lif"] for row in rows] for rows in (new, old)))
+
+
+def test_a_benchmark_is_redone(tmp_path):
+    folder = shutil.copytree(V1 / "benchmark", tmp_path / "run")
+    assert len(read_rows(shard_paths(folder))) == 20
+    detector = bicam.Detector.load(V1 / "detector.safetensors", V1 / "model")
+    result = benchmark(
+        V1 / "model", V1 / "photos", folder, detector=detector, attacks=["pgd:32"], limit=2
+    )
+    assert result.tables["attacks"] == EXPECTED["attacks"]
+    assert (result.reused, len(read_rows(shard_paths(folder)))) == (0, 20)

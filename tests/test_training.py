@@ -11,6 +11,7 @@ from PIL import Image
 from zoo import assert_same
 
 import bicam
+from bicam.models.identity import identify
 from bicam.training.shapley import masked_logits, random_masks, shapley_kernel
 
 SQUARE = bicam.Preprocess((32, 32), mean=(0.5,) * 3, std=(0.25,) * 3)
@@ -51,7 +52,7 @@ def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
         zoo.lively(build()),
         preprocess=bicam.Preprocess((64, 64)) if "Swin" in type(build()).__name__ else SQUARE,
     )
-    before = model.identity()
+    before = identify(model)
     report = bicam.train(
         "head", model, colours, tmp_path, finetune=finetune, epochs=2 if finetune else None
     )
@@ -62,7 +63,7 @@ def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
         np.mean([label == [path.parent.name] for label, path in zip(labels, paths, strict=True)])
         >= 0.8
     )
-    assert (report["train_photos"], report["held_out_photos"], model.identity()) == (64, 16, before)
+    assert (report["train_photos"], report["held_out_photos"], identify(model)) == (64, 16, before)
 
 
 def test_a_broken_photo_is_left_out_and_an_unsavable_model_refused_at_once(folders, tmp_path):
@@ -95,8 +96,6 @@ def test_a_stopped_training_ends_where_an_unbroken_one_does(kind, colours, tmp_p
     bicam.train(kind, backbone(), colours, tmp_path / "whole", epochs=2)
     with pytest.raises(KeyboardInterrupt):
         bicam.train(kind, backbone(), colours, tmp_path / "broken", epochs=2, progress=stop)
-    with pytest.raises(bicam.BicamError, match="other settings"):
-        bicam.train(kind, backbone(), colours, tmp_path / "broken", epochs=3)
     bicam.train(
         kind,
         backbone(),
@@ -106,7 +105,7 @@ def test_a_stopped_training_ends_where_an_unbroken_one_does(kind, colours, tmp_p
         progress=lambda *a: steps.append(a),
     )
     assert next(done for done, total, _ in steps if total == 8) == 5
-    assert bicam.load(tmp_path / "broken").identity() == bicam.load(tmp_path / "whole").identity()
+    assert identify(bicam.load(tmp_path / "broken")) == identify(bicam.load(tmp_path / "whole"))
 
 
 def test_tscam_matches_its_formula(colours, tmp_path):

@@ -16,7 +16,8 @@ from bicam.errors import BicamError, check_choice, check_count, failing_as
 from bicam.explanation import model_layout
 from bicam.files import PathLike
 from bicam.models import Source, load
-from bicam.runs import read_rows, run, shard_paths, storable
+from bicam.models.identity import identify
+from bicam.runs import Outcome, method_facts, outside, rows_of, run, storable
 from bicam.statistics import Ranking
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ class Benchmark:
     rankings: dict[str, dict[str, Ranking]]
     """Per attack and score."""
     failed: list[str]
+    reused: int
+    """How many rows the folder held already, of the `total`: one per version of a photo."""
+    total: int
+    skipped: list[str]
+    """The dataset's files that are not images."""
 
     def plot(self) -> "Figure":
         from bicam.drawing import Chart, draw_curves
@@ -65,9 +71,9 @@ def benchmark(
     """Attack up to `limit` correct photos, and rank the successes against all the clean ones.
 
     An attack is a name with any budget, as in "pgd:2". `output` keeps the attacked images and
-    their scores, so a later call goes on from there.
+    their scores, so a later call computes only what is new or changed.
     """
-    attacks = list(attacks or KINDS[:3])
+    attacks = list(dict.fromkeys(attacks or KINDS[:3]))
     for version in attacks:
         with failing_as(f"the budget in {version!r} is not a whole number", ValueError):
             kind, budget = split_attack(version)
@@ -75,6 +81,8 @@ def benchmark(
         check_count("the budget", budget)
     data, loaded = open_dataset(dataset, split), load(model)
     samples = [sample for sample in data.samples[photos] if sample.classes]
+    if not samples:
+        raise BicamError(f"the chosen photos of {dataset} give nothing to attack")
     blank = loaded.blank_input()
     labels = loaded.class_names(model_layout(loaded, blank, "bicam").classes)
     matched = match_classes(
@@ -85,32 +93,27 @@ def benchmark(
     settings = {
         "job": "attack",
         "features": VERSION,
-        **loaded.identity(),
+        **identify(loaded),
+        **method_facts("bicam", {}),
         "task": loaded.task,
         "seed": seed,
     }
-    failed: set[str] = set()
+    outcomes: list[Outcome] = []
 
-    def rows_of(versions: Sequence[str], paths: Sequence[Any]) -> dict[str, Rows]:
-        items = {
-            storable(f"{v}|{truths[p]}|{p}"): Trial(v, p, truths[p])
-            for v in versions
-            for p in paths
-        }
-        failed.update(run(output, job, items, settings, progress=progress))
-        columns = [name for name in job.schema.names if name != "png"]
-        rows = {row["key"]: row for row in read_rows(shard_paths(output, "part"), columns)}
+    def tried(versions: Sequence[str], paths: Sequence[Any]) -> dict[str, Rows]:
+        tasks = [Trial(v, path, truths[path]).task() for v in versions for path in paths]
+        outcomes.append(run(output, job, tasks, settings, progress=progress))
         found: dict[str, Rows] = defaultdict(list)
-        for key in items.keys() & rows.keys():
-            found[rows[key]["version"]].append(rows[key])
+        for row in rows_of(output, tasks, [name for name in job.schema.names if name != "png"]):
+            found[row["version"]].append(row)
         return found
 
-    harmless = rows_of([CLEAN, NOISE] + [JPEG] * bool(detector), [*truths])
+    harmless = tried([CLEAN, NOISE] + [JPEG] * bool(detector), [*truths])
     right = {row["path"] for row in harmless[CLEAN] if not row["wrong"]}
     if not (victims := [path for path in truths if storable(str(path)) in right][:limit]):
         raise BicamError(f"none of the chosen photos of {dataset} is classified correctly")
     successes = {
-        v: [row for row in rows if row["wrong"]] for v, rows in rows_of(attacks, victims).items()
+        v: [row for row in rows if row["wrong"]] for v, rows in tried(attacks, victims).items()
     }
     successes = {version: successes[version] for version in attacks if successes[version]}
 
@@ -157,7 +160,14 @@ def benchmark(
                 {v: harmless[v] for v in (CLEAN, NOISE, JPEG)} | successes
             ).items()
         ]
-    return Benchmark(tables, rankings, sorted(failed))
+    return Benchmark(
+        tables,
+        rankings,
+        failed=sorted({error for outcome in outcomes for error in outcome.failed}),
+        reused=sum(outcome.reused for outcome in outcomes),
+        total=sum(outcome.total for outcome in outcomes),
+        skipped=outside(output, data.skipped),
+    )
 
 
 def _ranking(clean: np.ndarray, changed: np.ndarray) -> Ranking:

@@ -1,10 +1,9 @@
 """`bicam.Detector`."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import final
+from typing import Any, final
 
 import torch
 from torch import Tensor
@@ -13,7 +12,8 @@ from bicam.adversarial.instability import instability
 from bicam.errors import BicamError, check_positive
 from bicam.files import PathLike, load_tensors, save_tensors
 from bicam.images import Images, batches, list_images
-from bicam.models import Model, Source, load
+from bicam.images.inputs import is_model_input
+from bicam.models import Model, Source, identity, load
 
 VERSION = 1
 Progress = Callable[[int, int], None] | None
@@ -45,6 +45,8 @@ class Detector:
     std: Tensor
     threshold: float
     false_alarm_rate: float
+    fitted_on: dict[str, Any]
+    """The model's identity at that time."""
 
     @classmethod
     def fit(
@@ -78,7 +80,9 @@ class Detector:
         clean = torch.stack(rows)
         if (clean.std(0) < 1e-3).all():
             raise BicamError("the calibration images are all alike: give varied ones")
-        detector = cls(loaded, clean.mean(0), clean.std(0).clamp(min=1e-3), 0.0, false_alarm_rate)
+        given = next((image.shape for image in sources if is_model_input(image)), None)  # type: ignore[union-attr]
+        mean, std = clean.mean(0), clean.std(0).clamp(min=1e-3)
+        detector = cls(loaded, mean, std, 0.0, false_alarm_rate, identity.identify(loaded, given))
         # A new clean image exceeds the k-th lowest of n with a chance of 1 - k / (n + 1).
         rank = math.ceil((len(rows) + 1) * (1 - false_alarm_rate))
         return replace(detector, threshold=float(detector.combine(clean).kthvalue(rank).values))
@@ -102,7 +106,7 @@ class Detector:
 
     def save(self, path: PathLike) -> None:
         fields = {"threshold": self.threshold, "false_alarm_rate": self.false_alarm_rate}
-        fields |= {"task": self.model.task, **self.model.identity()}  # type: ignore[dict-item]
+        fields |= {"task": self.model.task, **self.fitted_on}  # type: ignore[dict-item]
         save_tensors(path, "detector", VERSION, {"mean": self.mean, "std": self.std}, fields)
 
     @classmethod
@@ -110,12 +114,13 @@ class Detector:
         """Open a detector for the model that it was fitted on."""
         tensors, fields = load_tensors(path, "detector", VERSION)
         loaded = load(model)
-        identity = json.loads(json.dumps(loaded.identity()))
-        if identity["weights"] != fields["weights"]:
-            raise BicamError(f"{path} was fitted on another model, or on other weights or dtype")
-        if fields["preprocess"] and identity["preprocess"] not in (None, fields["preprocess"]):
-            raise BicamError(f"{path} was fitted with other preprocessing")
-        loaded = replace(loaded, task=fields["task"])
+        if other := identity.mismatch(fields, loaded):
+            raise BicamError(f"{path} was fitted with {other}")
         return cls(
-            loaded, tensors["mean"], tensors["std"], fields["threshold"], fields["false_alarm_rate"]
+            replace(loaded, task=fields["task"]),
+            tensors["mean"],
+            tensors["std"],
+            fields["threshold"],
+            fields["false_alarm_rate"],
+            {name: fields[name] for name in identity.FIELDS if name in fields},
         )

@@ -19,16 +19,24 @@ from bicam.adversarial.instability import instability
 from bicam.explanation import explain
 from bicam.images import read_photo
 from bicam.models import Model, probabilities
-from bicam.runs import Job, storable
+from bicam.runs import PROVENANCE, Job, Task, storable
 
 CLEAN, NOISE, JPEG = "clean", "noise", "jpeg"
 NOISE_BUDGET, JPEG_QUALITY = 8, 75
+_RANDOM = (NOISE, "pgd")
+"""The versions that draw random numbers, which the file's name seeds."""
 
 
 class Trial(NamedTuple):
     version: str
     path: Path
     truth: tuple[int, ...]
+
+    def task(self) -> Task:
+        path = storable(str(self.path))
+        names = {"key": f"{self.version}|{path}", "version": self.version, "path": path}
+        seeded_by = self.path.name if self.version.partition(":")[0] in _RANDOM else None
+        return Task(self, names, (str(self.path),), (self.version, self.truth, seeded_by))
 
 
 def split_attack(version: str) -> tuple[str, int]:
@@ -44,6 +52,7 @@ class Trials(Job):
     seed: int
     batch_size: int
 
+    cumulative = True
     schema = pa.schema(
         {
             "key": pa.string(),
@@ -56,6 +65,7 @@ class Trials(Job):
             "squeezing": pa.float32(),
             "png": pa.binary(),
             "error": pa.string(),
+            **PROVENANCE,
         }
     )
 
@@ -102,8 +112,6 @@ class Trials(Job):
         )
         return [
             {
-                "version": trial.version,
-                "path": storable(str(trial.path)),
                 "wrong": int(result.classes[i]) not in trial.truth,
                 "instability": features[i].tolist(),
                 "pnr": float(result.pnr[i]),

@@ -19,6 +19,7 @@ from bicam.cli.options import (
     with_model,
 )
 from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
+from bicam.cli.reuse import say_reused
 from bicam.files import check_output, save_records, unused_path
 
 Photos = Annotated[list[Path], Argument(metavar="IMAGE...", help="Files or folders.")]
@@ -218,6 +219,7 @@ def benchmark(
     if plot:
         save_figure(result.plot(), plot)
     say_model(model, as_json)
+    say_reused(f"{result.reused} of {result.total} rows", result.skipped, as_json)
     if as_json:
         say_json(result.tables)
     else:

@@ -23,6 +23,7 @@ from bicam.cli.options import (
     with_model,
 )
 from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
+from bicam.cli.reuse import say_reused
 from bicam.errors import BicamError, check_choice
 
 
@@ -51,7 +52,7 @@ def scan(
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> int:
-    """Explain a whole dataset into Parquet. The same command goes on where it stopped."""
+    """Explain a whole dataset into Parquet. The same command redoes only what changed."""
     from bicam.drawing import save_figure
     from bicam.scanning import scan
     from bicam.viewer import check_page
@@ -83,8 +84,10 @@ def scan(
             run.report(model, report, progress=progress)
         written.append(report)
     say_model(model, as_json)
+    total = summary["images"] + len(summary["failed"])
+    say_reused(f"{run.reused} of {total} rows", run.skipped, as_json)
     if as_json:
-        say_json(summary | {"written": written})
+        say_json(summary | {"reused": run.reused, "skipped": run.skipped, "written": written})
         return status_after(summary["failed"])
     say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
     if summary["labelled"]:
@@ -174,6 +177,7 @@ def evaluate(
             progress=progress,
         )
     say_model(model, as_json)
+    say_reused(f"{result.reused} of {result.total} rows", result.skipped, as_json)
     if as_json:
         say_json(result.records)
     else:
@@ -251,6 +255,8 @@ def train(
             progress=progress,
         )
     say_model(replace(model, task=report["task"]), as_json)
+    stages = [f"{count} {stage} epochs" for stage, count in report["reused_epochs"].items()]
+    say_reused(", ".join(stages) or "0 epochs", report["skipped"], as_json)
     if as_json:
         say_json(report)
         return status_after(report["failed"])

@@ -1,21 +1,22 @@
 """`bicam.evaluate`."""
 
-import hashlib
-import json
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 from bicam.datasets import ClassMap, cases_of, match_classes, open_dataset, read_class_map
 from bicam.errors import BicamError, check_choice, check_count
 from bicam.evaluation.deletion import FILLS
-from bicam.evaluation.job import CONTROLS, METRICS, STANDS_IN, Item, Scoring
+from bicam.evaluation.job import CONTROLS, METRICS, Scoring
 from bicam.evaluation.tables import Evaluation, summarise
+from bicam.evaluation.tasks import tasks_of
 from bicam.explanation import explain, model_layout
 from bicam.files import PathLike
 from bicam.methods import DEFAULT, parse_method
 from bicam.models import Source, load
-from bicam.runs import read_rows, run, shard_paths, storable
+from bicam.models.identity import identify
+from bicam.runs import digest, outside, rows_of, run
 
 
 def evaluate(
@@ -51,7 +52,7 @@ def evaluate(
         rank_pixels: Remove the pixels of the upsampled map, not whole patches.
         side_by_side: Join neighbouring photos of different classes, each the other's rival.
         class_map: The model's class for each of the dataset's names, where they differ.
-        output: The run's folder. A later call with it goes on, and may add methods and photos.
+        output: The run's folder. A later call with it computes only what is new or changed.
             A function is given a digest of the settings, and returns the folder.
         ray: "local" or a cluster's address.
     """
@@ -66,6 +67,7 @@ def evaluate(
     data = open_dataset(dataset, split, masks=True)
     annotated = data.samples[0].regions is not None
     metrics = [metrics] if isinstance(metrics, str) else metrics or METRICS[: 1 + annotated]
+    metrics = [*dict.fromkeys(metrics)]
     for metric in metrics:
         check_choice("metric", metric, METRICS)
     if "localization" in metrics and not annotated:
@@ -94,45 +96,21 @@ def evaluate(
         seed=seed,
         batch_size=loaded.batch_size(blank),
     )
-    names = [
-        storable(
-            " ".join(
-                [
-                    *(str(s.path.relative_to(data.root)) for s in case.samples),
-                    data.names[case.target],
-                ]
-            )
-        )
-        for case in cases
-    ]
-    items = {
-        f"{metric}|{method}|{name}": Item(metric, method, name, case)
-        for method in (*methods, *CONTROLS)
-        for name, case in zip(names, cases, strict=True)
-        for metric in metrics
-        if (metric, method) not in STANDS_IN
-    }
+    tasks = tasks_of(data, cases, job.classes, methods, metrics)
     settings = {
         "job": "evaluate",
-        **loaded.identity(),
+        **identify(loaded),
         "task": loaded.task,
-        "labels": trial.names,
-        "dataset": storable(str(data.root.resolve())),
-        "class_map": mapping,
         "steps": steps,
         "fill": fill,
         "rank_pixels": rank_pixels,
         "seed": seed,
     }
-    if callable(output):
-        output = output(hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8])
+    if callable(output):  # The behaviour's rounding varies, so it names no folder.
+        output = output(digest(settings | {"behaviour": None})[:8])
     with TemporaryDirectory() if output is None else nullcontext(output) as folder:
-        failed = sorted(run(folder, job, items, settings, ray, progress))
-        rows = [
-            row
-            for path in shard_paths(folder, "part")
-            for row in read_rows([path])
-            if row["key"] in items
-        ]
+        outcome = run(folder, job, tasks, settings, ray=ray, progress=progress)
+        rows, skipped = rows_of(folder, tasks), outside(folder, data.skipped)
     only_correct = job.boxes and not side_by_side
-    return summarise(rows, metrics, [*methods, *CONTROLS], only_correct, failed, output)
+    result = summarise(rows, metrics, [*methods, *CONTROLS], only_correct, outcome.failed, output)
+    return replace(result, reused=outcome.reused, total=outcome.total, skipped=skipped)

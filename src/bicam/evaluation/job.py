@@ -21,7 +21,7 @@ from bicam.explanation import Explanation, explain
 from bicam.images import Geometry
 from bicam.methods import parse_method
 from bicam.models import Model
-from bicam.runs import Job, storable
+from bicam.runs import PROVENANCE, Job
 
 METRICS = ("faithfulness", "localization", "sanity")
 CONTROLS = ("random", "centre", "whole image")
@@ -67,6 +67,7 @@ class Scoring(Job):
     seed: int
     batch_size: int
 
+    cumulative = True
     schema = pa.schema(
         {
             "key": pa.string(),
@@ -77,6 +78,7 @@ class Scoring(Job):
             "scores": pa.map_(pa.string(), pa.float64()),
             "curves": pa.map_(pa.string(), pa.list_(pa.float32())),
             "error": pa.string(),
+            **PROVENANCE,
         }
     )
 
@@ -119,10 +121,10 @@ class Scoring(Job):
                 scores = score([own[d.item.name] for d in some], some)
                 found |= {(metric, d.item.name): s for d, s in zip(some, scores, strict=True)}
         rows = []
-        for (metric, method, name, case), _, _ in group:
-            row = {"metric": metric, "method": method, "photo": storable(str(case.samples[0].path))}
+        for (metric, _, name, case), _, _ in group:
+            row = {}
             if isinstance(result := own[name], Explanation):
-                row["correct"] = int(result.logits.argmax()) == self.classes[case.target]  # type: ignore[assignment]
+                row["correct"] = int(result.logits.argmax()) == self.classes[case.target]
             rows.append(row | found[metric, name])
         return rows
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
@@ -30,6 +30,11 @@ class Evaluation:
     """Per method, the mean of each faithfulness curve, and the share `removed` along it."""
     failed: list[str]
     folder: PathLike | None
+    reused: int = 0
+    """How many rows the folder held already, of the `total`: one per case, method and metric."""
+    total: int = 0
+    skipped: list[str] = field(default_factory=list)
+    """The dataset's files that are not images."""
 
     def mean(self, method: str, score: str) -> float:
         for record in self.records:

@@ -1,7 +1,25 @@
-"""The one resumable runner: items in, Parquet shards out, locally or on Ray."""
+"""The one resumable runner: tasks in, Parquet shards out, locally or on Ray."""
 
-from bicam.runs.job import Job, storable
-from bicam.runs.runner import run
-from bicam.runs.shards import read_rows, read_settings, shard_paths
+from bicam.runs.digests import content_of, digest, method_facts
+from bicam.runs.job import PROVENANCE, Job, Task, storable
+from bicam.runs.runner import Outcome, outside, rows_of, run
+from bicam.runs.shards import find_row, read_rows, read_settings, rows_in_order, shard_paths
 
-__all__ = ["Job", "read_rows", "read_settings", "run", "shard_paths", "storable"]
+__all__ = [
+    "PROVENANCE",
+    "Job",
+    "Outcome",
+    "Task",
+    "content_of",
+    "digest",
+    "find_row",
+    "method_facts",
+    "outside",
+    "read_rows",
+    "read_settings",
+    "rows_in_order",
+    "rows_of",
+    "run",
+    "shard_paths",
+    "storable",
+]

@@ -2,10 +2,11 @@
 
 import copy
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 from unittest import mock
 
 import pyarrow as pa
@@ -13,41 +14,79 @@ import torch
 
 from bicam.errors import BicamError, failing_as, import_extra
 from bicam.images import chunks
-from bicam.runs.job import Job
+from bicam.runs.job import Job, Task
 
 LOCAL = "local"
-_BATCHES_PER_TASK = 4
+_BATCHES_PER_SHARE = 4
+
+
+class Crew(NamedTuple):
+    """A run's workers, and what each one gets."""
+
+    workers: int
+    threads: int
+    gpus: int
+    device: str | None
+    """None for the accelerator of the worker's own node, whichever kind that is."""
+
+
+def crew_for(device: torch.device, resources: dict[str, float], local: bool) -> Crew:
+    """A model on the CPU stays there. Any other gets a worker per GPU, where Ray knows of some."""
+    gpus = 0 if device.type == "cpu" else int(resources.get("GPU", 0))
+    cpus = int(resources.get("CPU", 1))
+    threads = max(1, min(4, cpus // max(gpus, 2)))
+    if gpus:
+        return Crew(gpus, threads, 1, None)
+    if local and device.type != "cpu":  # Some versions of Ray do not count Apple's GPU.
+        return Crew(1, threads, 0, str(device))
+    return Crew(cpus // threads, threads, 0, "cpu")
 
 
 class _Worker:
-    def __init__(self, shared: Any, device: str) -> None:
+    def __init__(self, shared: Any, basis: str, device: str | None) -> None:
         import ray
 
-        self.job, self.tasks = ray.get(shared[0])
-        self.job.model.module.to(device)
+        self.job, self.shares = ray.get(shared[0])
+        self.basis = basis
+        self.job.model.module.to(device or torch.accelerator.current_accelerator(True) or "cpu")
 
     def __call__(self, numbers: pa.Table) -> pa.Table:
-        items = [item for number in numbers["task"].to_pylist() for item in self.tasks[number]]
-        return pa.concat_tables(self.job.tables(items))
+        tasks = [task for number in numbers["share"].to_pylist() for task in self.shares[number]]
+        return pa.concat_tables(self.job.tables(tasks, self.basis))
+
+
+def own_environment(device: torch.device | None) -> dict[str, str]:
+    """For a local instance's processes. Ray has no authentication, so they stay on loopback."""
+    environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    if device and device.type == "cuda" and device.index:  # Only the user picks a later GPU.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        chosen = visible.split(",")[device.index] if visible else str(device.index)
+        environment["CUDA_VISIBLE_DEVICES"] = chosen
+    return environment
 
 
 @contextmanager
-def connected(address: str, **options: Any) -> Iterator[Any]:
+def connected(address: str, device: torch.device | None = None, **options: Any) -> Iterator[Any]:
     """Ray, started for this run unless the caller has started it."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == LOCAL:  # Ray has no authentication by default, so stay on loopback.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     ray = import_extra("ray", "ray")
     import_extra("ray.data", "ray")
     if ray.is_initialized():
         yield ray
         return
-    own = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if address == LOCAL else {}
-    # Even with the dashboard and reporting off, Ray starts the dashboard's process, which asks the
-    # clouds' metadata addresses where it is. No option stops that, and Ray Data needs none of it.
-    no_api_server = mock.patch("ray._private.node.Node.start_api_server")
-    with failing_as(f"cannot reach Ray at {address}"), no_api_server:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own, **options)
+    with ExitStack() as patches, failing_as(f"cannot reach Ray at {address}"):
+        # Even with the dashboard and reporting off, Ray starts the dashboard's process, which asks
+        # the clouds' metadata addresses where it is. No option stops that, and Ray Data needs none
+        # of it.
+        patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        if address == LOCAL:
+            options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            patches.enter_context(mock.patch.dict(os.environ, own_environment(device)))
+            # Ray swaps loopback for the LAN's address unless this, which it sets on import, is off.
+            patches.enter_context(
+                mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+            )
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     try:
@@ -56,26 +95,24 @@ def connected(address: str, **options: Any) -> Iterator[Any]:
         ray.shutdown()
 
 
-def tables_on_ray(job: Job, items: Sequence[tuple[str, Any]], address: str) -> Iterator[pa.Table]:
-    with connected(address) as ray:
-        resources = ray.cluster_resources()
-        gpus, cpus = int(resources.get("GPU", 0)), int(resources.get("CPU", 1))
-        threads = max(1, min(4, cpus // max(gpus, 2)))
-        workers = gpus or cpus // threads
-        size = min(job.batch_size * _BATCHES_PER_TASK, -(-len(items) // workers))
-        tasks = list(chunks(items, size))
-        if job.model.device != torch.device("cpu"):
+def tables_on_ray(job: Job, tasks: Sequence[Task], basis: str, address: str) -> Iterator[pa.Table]:
+    device = job.model.device
+    with connected(address, device) as ray:
+        crew = crew_for(device, ray.cluster_resources(), address == LOCAL)
+        size = min(job.batch_size * _BATCHES_PER_SHARE, math.ceil(len(tasks) / crew.workers))
+        shares = list(chunks(tasks, size))
+        if device.type != "cpu":
             job = copy.deepcopy(job)
             job.model.module.cpu()
-        numbers = ray.data.from_arrow([pa.table({"task": [n]}) for n in range(len(tasks))])
+        numbers = ray.data.from_arrow([pa.table({"share": [n]}) for n in range(len(shares))])
         rows = numbers.map_batches(
             _Worker,
-            fn_constructor_args=([ray.put((job, tasks))], "cuda" if gpus else "cpu"),
-            compute=ray.data.ActorPoolStrategy(size=min(workers, len(tasks))),
+            fn_constructor_args=([ray.put((job, shares))], basis, crew.device),
+            compute=ray.data.ActorPoolStrategy(size=min(crew.workers, len(shares))),
             batch_size=1,
             batch_format="pyarrow",
-            num_cpus=threads,
-            num_gpus=1 if gpus else 0,
+            num_cpus=crew.threads,
+            num_gpus=crew.gpus,
         )
         try:
             for table in rows.iter_batches(batch_size=None, batch_format="pyarrow"):

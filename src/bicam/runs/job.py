@@ -1,23 +1,46 @@
 """The work of a run, apart from where it is done and how it is stored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from bicam.errors import BicamError, NotFiniteError
 from bicam.images import chunks, in_halves, read_ahead
 from bicam.models import Model
+from bicam.runs.digests import content_of, digest, stamp_of
+
+PROVENANCE = {"digest": pa.string(), "content": pa.string(), "stamp": pa.string()}
+"""A row's `Task.digest`, and the `content_of` and `stamp_of` its files."""
+
+
+class Task(NamedTuple):
+    """The row that is wanted for one item."""
+
+    item: Any
+    names: dict[str, str]
+    """The columns that only say which row it is, its key among them. A reused row takes these."""
+    files: tuple[str, ...]
+    facts: Any
+    """As JSON values, all that the row depends on besides the files and the run's settings.
+
+    An item with no file has a digest of its pixels here.
+    """
+
+    def digest(self, basis: str, content: str) -> str:
+        """Equal for tasks that give the same row. `basis` is the digest of the run's settings."""
+        return digest(basis, content, self.facts)
 
 
 class Job(ABC):
-    """One row per item. The schema's first column is the item's key, and one is `error`."""
+    """One row per task. The schema starts with the key, and has `error` and the `PROVENANCE`."""
 
     model: Model
     schema: pa.Schema
     batch_size: int
+    cumulative = False
+    """Whether a folder keeps the rows that a call does not ask for, as a later one may."""
 
     @abstractmethod
     def read(self, item: Any) -> Any:
@@ -25,21 +48,17 @@ class Job(ABC):
 
     @abstractmethod
     def process(self, decoded: list[Any]) -> list[dict[str, Any]]:
-        """The rows of a batch, without their keys."""
+        """The rows of a batch, without their names."""
 
-    def outdated(self, shards: list[Path], items: Mapping[str, Any]) -> set[str]:
-        """The keys of stored rows that no longer hold."""
-        return set()
+    def tables(self, tasks: Sequence[Task], basis: str) -> Iterator[pa.Table]:
+        """The rows of these tasks a batch at a time, decoding while the model runs."""
+        key = self.schema.names[0]
 
-    def tables(self, items: Sequence[tuple[str, Any]]) -> Iterator[pa.Table]:
-        """The rows of these keyed items a batch at a time, decoding while the model runs."""
-        column = self.schema.names[0]
-
-        def attempt(entry: tuple[str, Any]) -> tuple[dict[str, Any], Any]:
+        def attempt(task: Task) -> tuple[dict[str, Any], Any]:
             try:
-                return {column: entry[0]}, self.read(entry[1])
+                return self._start_row(task, basis)
             except BicamError as error:
-                return {column: entry[0], "error": storable(str(error))}, None
+                return task.names | {"error": storable(str(error))}, None
 
         def fill(some: Sequence[tuple[dict[str, Any], Any]]) -> None:
             try:
@@ -47,14 +66,24 @@ class Job(ABC):
             except NotFiniteError as error:
                 if len(some) > 1:
                     raise
-                results = [{"error": storable(f"{some[0][0][column]}: {error}")}]
+                results = [{"error": storable(f"{some[0][0][key]}: {error}")}]
             for (row, _), result in zip(some, results, strict=True):
                 row.update(result)
 
-        for batch in chunks(read_ahead(attempt, items, 2 * self.batch_size), self.batch_size):
+        for batch in chunks(read_ahead(attempt, tasks, 2 * self.batch_size), self.batch_size):
             if good := [(row, decoded) for row, decoded in batch if "error" not in row]:
                 in_halves(fill, good, NotFiniteError)
             yield pa.Table.from_pylist([row for row, _ in batch], self.schema)
+
+    def _start_row(self, task: Task, basis: str) -> tuple[dict[str, Any], Any]:
+        """The row's names and provenance, and the item decoded from the very bytes they name."""
+        stamp, content = stamp_of(task.files), content_of(task.files)
+        decoded = self.read(task.item)
+        untouched = stamp is not None and stamp == stamp_of(task.files)
+        if not untouched and content != content_of(task.files):
+            raise BicamError(f"{' or '.join(task.files)} changed while it was read")
+        provenance = {"digest": task.digest(basis, content), "content": content, "stamp": stamp}
+        return task.names | provenance, decoded
 
 
 def storable(text: str) -> str:

@@ -3,7 +3,7 @@
 import heapq
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -17,7 +17,8 @@ from bicam.images import Geometry, read_photo, small_copy
 from bicam.labels import short
 from bicam.methods import DEFAULT, find_method
 from bicam.models import Source, load
-from bicam.runs import read_rows, read_settings, shard_paths
+from bicam.models.identity import mismatch
+from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
 from bicam.viewer import Report, view
 
 if TYPE_CHECKING:
@@ -26,17 +27,20 @@ if TYPE_CHECKING:
 
 @final
 class ScanRun:
-    """The folder that `scan` wrote. It is read a shard at a time."""
+    """The folder that `scan` wrote. It is read a few shards at a time.
 
-    def __init__(self, folder: PathLike) -> None:
+    From `scan`, it also says how many rows that call `reused`, and which files it `skipped`.
+    """
+
+    def __init__(self, folder: PathLike, reused: int = 0, skipped: Sequence[str] = ()) -> None:
         self.folder, self.settings = Path(folder), read_settings(folder)
+        self.reused, self.skipped = reused, list(skipped)
         if self.settings.get("job") != "scan":
             raise BicamError(f"{folder} is not the run of a scan")
 
     def rows(self, *columns: str) -> Iterator[dict[str, Any]]:
-        """The explained images' rows, with these columns or with all."""
-        for path in shard_paths(self.folder, "part"):
-            yield from read_rows([path], list(columns) or None)
+        """The explained images' rows, sorted by path, with these columns or with all."""
+        return rows_in_order(shard_paths(self.folder, "part"), list(columns) or None)
 
     def summary(self) -> dict[str, Any]:
         pairs = Counter(
@@ -45,7 +49,7 @@ class ScanRun:
         )
         labelled = sum(count for (true, _), count in pairs.items() if true is not None)
         wrong = Counter({pair: n for pair, n in pairs.items() if pair[0] not in (None, pair[1])})
-        names = self.settings["labels"]
+        names, failed = self.settings["labels"], shard_paths(self.folder, "failed")
         return {
             "images": pairs.total(),
             "labelled": labelled,
@@ -55,13 +59,13 @@ class ScanRun:
                 {"true": short(names[true]), "predicted": short(names[predicted]), "count": count}
                 for (true, predicted), count in wrong.most_common(5)
             ],
-            "failed": [row["error"] for row in read_rows(shard_paths(self.folder, "failed"))],
+            "failed": [row["error"] for row in rows_in_order(failed, ["error"])],
         }
 
     def explanation(self, row: Mapping[str, Any] | PathLike) -> Explanation:
         """From a row or its path: the predicted class's map and, for a mistake, the true class's.
 
-        The photo is read again. If it is gone, the maps are drawn on grey.
+        The photo is read again. If it is gone or was edited, the maps are drawn on grey.
         """
         row = self._find(row) if isinstance(row, str | Path) else dict(row)  # type: ignore[arg-type]
         if isinstance(row["error"], str):
@@ -74,7 +78,10 @@ class ScanRun:
         )
         photo = _grey(geometry.size)
         with noting([]):
-            photo = small_copy(read_photo(row["path"]))
+            _check_unedited(row)
+            found = read_photo(row["path"])
+            if found.size[::-1] == tuple(geometry.size):
+                photo = small_copy(found)
         return Explanation(
             values=torch.tensor(np.stack(maps), dtype=torch.float32)[None],
             classes=torch.tensor([classes]),
@@ -93,10 +100,9 @@ class ScanRun:
         )
 
     def _find(self, path: PathLike) -> dict[str, Any]:
-        wanted = {str(path), str(Path(path).absolute()), str(Path(path).resolve())}
-        for shard in shard_paths(self.folder):
-            if any(row["path"] in wanted for row in read_rows([shard], ["path"])):
-                return next(row for row in read_rows([shard]) if row["path"] in wanted)
+        spellings = [str(path), str(Path(path).absolute()), str(Path(path).resolve())]
+        if row := find_row(shard_paths(self.folder), spellings):
+            return row
         raise BicamError(f"{self.folder} has no row for {path}")
 
     def mean_maps(self) -> dict[int, tuple[np.ndarray, int]]:
@@ -152,14 +158,16 @@ class ScanRun:
         It shows the run's method if a report can, and otherwise the default one.
         """
         loaded = load(model)
-        if loaded.identity()["weights"] != self.settings["weights"]:
-            raise BicamError(f"{self.folder} was made with another model")
-        rows = self.rows("path", "true_class", "correct", "probability")
+        if other := mismatch(self.settings, loaded):
+            raise BicamError(f"{self.folder} was made with {other}")
+        rows = self.rows("path", "true_class", "correct", "probability", "content")
         wrong = heapq.nlargest(
             limit, (r for r in rows if r["correct"] is False), key=lambda r: r["probability"]
         )
         if not wrong:
             raise BicamError(f"{self.folder} has no mistakes to report")
+        for row in wrong:
+            _check_unedited(row)
         paths, truth = ([row[name] for row in wrong] for name in ("path", "true_class"))
         name, settings = self.settings["method"], self.settings["settings"]
         method = f"{name}:" + ",".join(
@@ -168,6 +176,12 @@ class ScanRun:
         if not find_method(name).linear or settings.get("thorough"):
             method = DEFAULT
         return view(loaded, paths, output, method=method, truth=truth, progress=progress)
+
+
+def _check_unedited(row: Mapping[str, Any]) -> None:
+    """A row of version 1 does not know its file's content."""
+    if row.get("content") and row["content"] != content_of([row["path"]]):
+        raise BicamError(f"{row['path']} was edited after the scan: scan again")
 
 
 def _grey(shape: tuple[int, ...]) -> np.ndarray:

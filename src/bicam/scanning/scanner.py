@@ -1,6 +1,6 @@
 """`bicam.scan`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
@@ -17,7 +17,8 @@ from bicam.images import Prepared, find_images, prepare, stack
 from bicam.images.reading import SUFFIXES
 from bicam.methods import DEFAULT, find_method, parse_method
 from bicam.models import Model, Source, load
-from bicam.runs import Job, read_rows, run, storable
+from bicam.models.identity import identify
+from bicam.runs import PROVENANCE, Job, Task, method_facts, outside, run, storable
 from bicam.scanning.results import ScanRun
 
 TOP = 5
@@ -31,7 +32,6 @@ class Scanning(Job):
     method: str
     settings: dict[str, Any]
     batch_size: int
-    from_list: bool
 
     schema = pa.schema(
         {
@@ -58,22 +58,12 @@ class Scanning(Job):
                 }
             ),
             "error": pa.string(),
+            **PROVENANCE,
         }
     )
 
     def read(self, item: tuple[Path, int | None]) -> tuple[Prepared, int | None]:
         return prepare(item[0], self.model.require_preprocess, small=False), item[1]
-
-    def outdated(self, shards: list[Path], items: Mapping[str, Any]) -> set[str]:
-        """Rows whose image got another label, left the list, or moved to another folder."""
-        stored = {
-            row["path"]: row["true_class"] for row in read_rows(shards, ["path", "true_class"])
-        }
-        arrived = {Path(path).name for path in items.keys() - stored.keys()}
-        gone = {
-            p for p in stored.keys() - items.keys() if self.from_list or Path(p).name in arrived
-        }
-        return gone | {p for p in stored.keys() & items.keys() if stored[p] != items[p][1]}
 
     def process(self, decoded: list[tuple[Prepared, int | None]]) -> list[dict[str, Any]]:
         rows = []
@@ -120,7 +110,9 @@ def scan(
     ray: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> ScanRun:
-    """Explain every image of `source` into Parquet shards. The same call finishes a stopped run.
+    """Explain every image of `source` into Parquet shards.
+
+    A repeated call gives what a fresh one would, and computes only what is new or has changed.
 
     Args:
         source: A folder, or a CSV with the columns `path` and, optionally, `label`.
@@ -134,7 +126,11 @@ def scan(
     source, chosen, mapping = Path(source).resolve(), find_method(name), read_class_map(class_map)
     if not source.is_dir() and (not source.is_file() or source.suffix.lower() in SUFFIXES):
         raise BicamError(f"{source} is neither a folder nor a CSV file")
-    images = dict.fromkeys(find_images(source)) if source.is_dir() else read_image_list(source)
+    skipped: list[str] = []
+    if source.is_dir():
+        images = dict.fromkeys(find_images(source, skipped))
+    else:
+        images = read_image_list(source)
     if not images:
         raise BicamError(f"there are no images in {source}")
     loaded = load(model)
@@ -148,16 +144,17 @@ def scan(
         classes = classes_by_label(images, labels, mapping)
     settings = {
         "job": "scan",
-        **loaded.identity(),
-        "source": storable(str(source)),
+        **identify(loaded),
         "task": loaded.task,
         "labels": labels.names,
-        "method": name,
-        "settings": chosen.settings(given),
-        "class_map": mapping,
-        "truth": truth,
+        **method_facts(name, given),
     }
-    job = Scanning(loaded, name, given, loaded.batch_size(example, chosen.memory), source.is_file())
-    items = {storable(str(path)): (path, true) for path, true in classes.items()}
-    run(output, job, items, settings, ray, progress)
-    return ScanRun(output)
+    notes = {"source": storable(str(source)), "class_map": mapping, "truth": truth}
+    job = Scanning(loaded, name, given, loaded.batch_size(example, chosen.memory))
+    tasks = [
+        Task((path, true), {"path": storable(str(path))}, (str(path),), true)
+        for path, true in classes.items()
+    ]
+    tasks.sort(key=lambda task: task.files)  # Rows are read in this order.
+    outcome = run(output, job, tasks, settings, notes=notes, ray=ray, progress=progress)
+    return ScanRun(output, outcome.reused, outside(output, skipped))

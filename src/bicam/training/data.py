@@ -10,10 +10,11 @@ from torch import Tensor
 
 from bicam.datasets import Sample, open_dataset
 from bicam.datasets.folders import has_splits
-from bicam.errors import BicamError, noting
+from bicam.errors import BicamError
 from bicam.files import PathLike
 from bicam.images import prepare, read_ahead, read_photo
 from bicam.models import Model
+from bicam.runs import content_of, digest
 
 
 @final
@@ -23,6 +24,8 @@ class Photos:
     samples: Sequence[Sample]
     names: tuple[str, ...]
     multi_label: bool
+    digest: str = ""
+    """Of the photos' content and classes, in order. `readable` sets it."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -44,23 +47,35 @@ class Photos:
     def readable(self, failures: list[str]) -> "Photos":
         """Without the photos that would stop a training hours in."""
 
-        def check(sample: Sample) -> Sample | None:
-            with noting(failures):
+        def check(sample: Sample) -> str | BicamError:
+            try:
                 read_photo(sample.path)
-                return sample
-            return None
+                return content_of([sample.path])
+            except BicamError as error:
+                return error
 
-        if not (samples := [*filter(None, read_ahead(check, self.samples, 64))]):
+        samples, facts = [], []
+        for sample, found in zip(self.samples, read_ahead(check, self.samples, 64), strict=True):
+            if isinstance(found, BicamError):
+                failures.append(str(found))
+            else:
+                samples.append(sample)
+                facts.append((found, sample.classes))
+        if not samples:
             raise BicamError(f"none of the photos can be read; {failures[0]}")
-        return replace(self, samples=samples)
+        return replace(self, samples=samples, digest=digest(facts))
 
     def in_order(self, size: int) -> Iterator[tuple[Tensor, Tensor]]:
         return self.batches(torch.arange(len(self)).split(size))
 
 
-def split_photos(model: Model, root: PathLike) -> tuple[Photos, Photos]:
-    """The training and held-out photos. Class folders with no splits hold out every fifth."""
+def split_photos(model: Model, root: PathLike, skipped: list[str]) -> tuple[Photos, Photos]:
+    """The training and held-out photos. Class folders with no splits hold out every fifth.
+
+    Files that are not images are noted in `skipped`.
+    """
     data = open_dataset(root, "train")
+    skipped += data.skipped
     if len(data.names) < 2:
         raise BicamError(f"{root} has one class, and training needs two or more")
     photos = Photos(model, data.samples, data.names, data.multi_label)
@@ -71,6 +86,7 @@ def split_photos(model: Model, root: PathLike) -> tuple[Photos, Photos]:
         rest = [sample for number, sample in enumerate(by_class) if number % 5 != 2]
         return replace(photos, samples=rest), replace(photos, samples=held)
     other = open_dataset(root, "val")
+    skipped += other.skipped
     if unseen := set(other.names) - set(data.names):
         raise BicamError(f"the class {min(unseen)!r} is in {other.root} but has no training photos")
     position = [data.names.index(name) for name in other.names]

@@ -1,28 +1,23 @@
 """The one training loop: seeded, with a checkpoint after each epoch."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
 
-from bicam.errors import BicamError, failing_as
-from bicam.files import stamp, unstamp, writing
+from bicam.errors import BicamError
+from bicam.training.checkpoints import Checkpoints
 
-VERSION = 1
-CHECKPOINTS = "checkpoint-*.pt"
 Progress = Callable[[int, int, str], None]
 
 
 @final
 @dataclass(frozen=True)
 class Trainer:
-    folder: Path
-    settings: dict[str, Any]
+    checkpoints: Checkpoints
     device: torch.device
     mixed: bool
     seed: int
@@ -50,8 +45,8 @@ class Trainer:
         rates = [{"params": list(module.parameters()), "lr": rate} for module, rate in groups]
         optimiser = torch.optim.AdamW(rates, weight_decay=0.05, foreach=True)
         per_epoch = math.ceil(count / self.batch_size)
-        total, path = epochs * per_epoch, self.folder / CHECKPOINTS.replace("*", stage)
-        for epoch in range(self._resume(path, trained, optimiser), epochs):
+        total = epochs * per_epoch
+        for epoch in range(self.checkpoints.resume(stage, trained, optimiser), epochs):
             torch.manual_seed(self.seed * 100_003 + epoch)
             order = torch.randperm(count).split(self.batch_size)
             for step, batch in enumerate(batches(order), epoch * per_epoch):
@@ -70,22 +65,6 @@ class Trainer:
                 nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
                 optimiser.step()
                 self.progress(step + 1, total, stage)
-            state = {"weights": trained.state_dict(), "optimiser": optimiser.state_dict()}
-            state["about"] = stamp("checkpoint", VERSION, {**self.settings, "done": epoch + 1})  # type: ignore[assignment]
-            with writing(path) as scratch, scratch.open("wb") as file:
-                torch.save(state, file)
+            self.checkpoints.save(stage, epoch + 1, trained, optimiser)
         optimiser.zero_grad()
         trained.requires_grad_(False).eval()
-
-    def _resume(self, path: Path, trained: nn.Module, optimiser: torch.optim.Optimizer) -> int:
-        if not path.exists():
-            return 0
-        with failing_as(f"cannot read {path}"):
-            state = torch.load(path, self.device, weights_only=True)
-        about = unstamp(state["about"], "checkpoint", VERSION, path)
-        done = about.pop("done")
-        if about != json.loads(json.dumps(self.settings)):
-            raise BicamError(f"{path} is from other settings: repeat them, or give another folder")
-        trained.load_state_dict(state["weights"])
-        optimiser.load_state_dict(state["optimiser"])
-        return done

@@ -7,19 +7,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 
 from bicam.errors import BicamError, check_choice, check_count, check_positive, failing_as
 from bicam.files import PathLike, is_path, owning
 from bicam.labels import described
 from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Source, trained
+from bicam.models.identity import identify
 from bicam.models.loading import open_model
 from bicam.models.networks import TsCam, VitShapley, tokens
 from bicam.models.registry import library_model
+from bicam.runs import outside
 from bicam.tracing import layout_of
+from bicam.training.checkpoints import Checkpoints, checkpoint_paths
 from bicam.training.data import Photos, split_photos
 from bicam.training.heads import HEAD_EPOCHS, HEAD_RATE, fit_head, fit_whole, held_out_score
-from bicam.training.loop import CHECKPOINTS, Progress, Trainer
+from bicam.training.loop import Progress, Trainer
 from bicam.training.shapley import fit_shapley
 
 KINDS = ("head", "tscam", "shapley")
@@ -42,8 +46,9 @@ def train(
 ) -> dict[str, Any]:
     """Train on a copy of `model`, and save a folder that `bicam.load` opens.
 
-    The same call goes on from the last finished epoch. It returns the held-out accuracy or mAP,
-    and under "failed" the photos that could not be read and were left out.
+    The same call goes on from the last finished epoch, unless the photos, their labels, the model
+    or a setting changed. It returns the held-out accuracy or mAP, the "reused_epochs" per stage,
+    and what was left out: the photos that "failed" to be read, and the files that it "skipped".
 
     Args:
         kind: "head", "tscam" or "shapley".
@@ -65,7 +70,7 @@ def train(
     check_count("seed", seed, least=0)
     check_positive("learning_rate", rate)
     folder = Path(output)
-    resumable = any(folder.glob(CHECKPOINTS)) and not trained.is_trained(folder)
+    resumable = not trained.is_trained(folder) and checkpoint_paths(folder)
     if any(folder.glob("[!.]*")) and not resumable:
         raise BicamError(f"{folder} is not empty: give a new folder")
 
@@ -80,18 +85,19 @@ def train(
     loaded.module.float().eval().requires_grad_(False)
     loaded.blank_input()
     failed: list[str] = []
-    photos, held_out = (part.readable(failed) for part in split_photos(loaded, data))
+    skipped: list[str] = []
+    photos, held_out = (part.readable(failed) for part in split_photos(loaded, data, skipped))
     settings = {
         "kind": kind,
-        "data": str(Path(data).resolve()),
-        "photos": len(photos),
+        "photos": photos.digest,
+        "held_out": held_out.digest,
         "classes": photos.names,
-    }
-    settings |= {
+        "multi_label": photos.multi_label,
         "epochs": epochs,
         "finetune": finetune,
         "rate": rate,
         "batch_size": batch_size,
+        "mixed_precision": mixed_precision,
         "seed": seed,
     }
 
@@ -102,17 +108,11 @@ def train(
             failing_as("this model could not be saved"),
         ):
             adapter.save(loaded.module, Path(trial))
-        torch.manual_seed(seed)
-        settings |= _backbone_identity(loaded, adapter)
+        checkpoints = Checkpoints(folder, _backbone_identity(loaded, adapter), settings)
         trainer = Trainer(
-            folder,
-            settings,
-            device,
-            mixed_precision,
-            seed,
-            batch_size,
-            progress or (lambda *_: None),
+            checkpoints, device, mixed_precision, seed, batch_size, progress or (lambda *_: None)
         )
+        torch.manual_seed(seed)
         adapter.reset_head(loaded.module, len(photos.names))
         loaded.module.to(device).eval()
         loaded.labels = tuple(map(described, photos.names))
@@ -134,17 +134,21 @@ def train(
         report |= {"train_photos": len(photos), "held_out_photos": len(held_out), "epochs": epochs}
         report |= {"task": loaded.task, "seconds": round(time.monotonic() - start)}
         trained.store(folder, loaded, report)
-        for checkpoint in folder.glob(CHECKPOINTS):
+        for checkpoint in checkpoint_paths(folder):
             checkpoint.unlink()
-    return report | {"failed": failed}
+    left_out = {"failed": failed, "skipped": outside(folder, skipped)}
+    return report | left_out | {"reused_epochs": checkpoints.reused}
 
 
 def _backbone_identity(model: Model, adapter: Any) -> dict[str, Any]:
-    """A backbone's head is drawn anew at each load, so it must not enter the fingerprint."""
+    """A backbone's head is drawn anew at each load, so it is identified under a fixed one."""
+    device, random = model.device, np.random.RandomState(0)
+    adapter.reset_head(model.module, 16)
     for head in adapter.heads(model.module):
         for parameter in head.parameters():
-            parameter.zero_()
-    return model.identity()
+            parameter.data = torch.from_numpy(random.uniform(-1, 1, parameter.shape)).float()
+    model.module.to(device)
+    return identify(model)
 
 
 def _token_shape(model: Model, photos: Photos) -> dict[str, Any]:
