@@ -1,5 +1,6 @@
 """Large inputs and whole commands, as Markdown tables: python benchmarks/scale.py [SECTION...]"""
 
+import copy
 import subprocess
 import sys
 import time
@@ -71,6 +72,7 @@ def resume(scratch: str, count: int = 20_000) -> None:
         bicam.scan(model, root / "photos", root / "run")
     for title, name in (("Unchanged", "photos"), ("Moved", "moved")):
         (root / "photos").rename(root / name)
+        model = copy.deepcopy(model)  # As a new process has it: not yet traced.
         start, cpu = time.perf_counter(), time.process_time()
         assert bicam.scan(model, root / name, root / "run").reused == count
         row(title, f"{time.perf_counter() - start:.1f}", f"{time.process_time() - cpu:.1f}")

@@ -50,6 +50,12 @@ def test_a_scan():
     assert_same([result.logits[0].tolist() for result in explained], EXPECTED["logits"], 1e-3)
 
 
+def test_a_scan_still_knows_its_model():
+    with pytest.raises(bicam.BicamError, match="another model"):
+        bicam.ScanRun(V1 / "scan").report(V1 / "tscam")
+    assert len(list(bicam.ScanRun(V1 / "scan").rows("path", "content"))) == 6  # As `report` asks.
+
+
 def test_a_scan_is_redone(tmp_path):
     folder = shutil.copytree(V1 / "scan", tmp_path / "run")
     for reused in (0, 6):

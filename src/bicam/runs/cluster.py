@@ -74,25 +74,22 @@ def connected(address: str, device: torch.device | None = None, **options: Any) 
     if ray.is_initialized():
         yield ray
         return
-    with ExitStack() as patches, failing_as(f"cannot reach Ray at {address}"):
+    with ExitStack() as undo:
         # Even with the dashboard and reporting off, Ray starts the dashboard's process, which asks
         # the clouds' metadata addresses where it is. No option stops that, and Ray Data needs none
         # of it.
-        patches.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
+        undo.enter_context(mock.patch("ray._private.node.Node.start_api_server"))
         if address == LOCAL:
             options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-            patches.enter_context(mock.patch.dict(os.environ, own_environment(device)))
+            undo.enter_context(mock.patch.dict(os.environ, own_environment(device)))
             # Ray swaps loopback for the LAN's address unless this, which it sets on import, is off.
-            patches.enter_context(
-                mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-            )
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    try:
+            undo.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        with failing_as(f"cannot reach Ray at {address}"):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        undo.callback(ray.shutdown)
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        ray.data.DataContext.get_current().enable_progress_bars = False
         yield ray
-    finally:
-        ray.shutdown()
 
 
 def tables_on_ray(job: Job, tasks: Sequence[Task], basis: str, address: str) -> Iterator[pa.Table]:
