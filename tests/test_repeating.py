@@ -165,6 +165,11 @@ def test_a_bad_source_or_model_leaves_the_run_as_it_was(model, folders):
         with pytest.raises(bicam.BicamError):
             bicam.scan(which, source, "run")
         assert files_of("run") == before
+    with pytest.raises(bicam.BicamError, match="no weights for tscam"):
+        bicam.scan(model, folders, "run", method="tscam")
+    with pytest.raises(bicam.BicamError, match="input of shape"):
+        bicam.scan(bicam.load(model, preprocess=bicam.Preprocess((33, 9))), folders, "run")
+    assert files_of("run") == before
 
 
 @pytest.mark.parametrize("name", ["part-000000.parquet", "sales.parquet", None])

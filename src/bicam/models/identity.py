@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bicam.errors import failing_as
 from bicam.images import Preprocess
 from bicam.models.model import Model
 
 FIELDS = ("weights", "preprocess", "behaviour")
+_PROBES = 2
 
 
 def identify(model: Model, shape: Sequence[int] | None = None) -> dict[str, Any]:
@@ -19,6 +21,10 @@ def identify(model: Model, shape: Sequence[int] | None = None) -> dict[str, Any]
     behaviour = _behaviour(model, shape or model.blank_input(any_shape=True).shape)
     preprocess = model.preprocess and model.preprocess.stored()
     return {"weights": weights_digest(model), "preprocess": preprocess, "behaviour": behaviour}
+
+
+def output_count(identity: Mapping[str, Any]) -> int:
+    return len(identity["behaviour"]["outputs"]) // _PROBES
 
 
 def weights_digest(model: Model) -> str:
@@ -62,7 +68,8 @@ def _same_preprocess(stored: dict[str, Any], current: dict[str, Any]) -> bool:
 
 def _behaviour(model: Model, shape: Sequence[int]) -> dict[str, Any]:
     """Outputs on fixed inputs. Their rounding varies with the machine, so they are not hashed."""
-    outputs = model.predict(_probes(shape)).cpu().nan_to_num()
+    with failing_as(f"{model.name} fails on an input of shape {list(shape)}"):
+        outputs = model.predict(_probes(shape)).cpu().nan_to_num()
     # A GPU rounds float32 convolutions to ten bits by default.
     least = 1e-4 if model.device.type == "cpu" else 3e-3
     return {
@@ -75,7 +82,7 @@ def _behaviour(model: Model, shape: Sequence[int]) -> dict[str, Any]:
 def _probes(shape: Sequence[int]) -> Tensor:
     """Two inputs of coloured blocks under noise, one faint and one as strong as a photo gets."""
     random = np.random.RandomState(0)  # NumPy promises never to change this generator's numbers.
-    blocks = torch.from_numpy(random.uniform(-2, 2, (2, shape[0], 5, 5)))
+    blocks = torch.from_numpy(random.uniform(-2, 2, (_PROBES, shape[0], 5, 5)))
     inputs = torch.nn.functional.interpolate(blocks, tuple(shape[1:]))
     inputs += torch.from_numpy(random.uniform(-0.6, 0.6, inputs.shape))
     inputs[0] /= 3

@@ -17,8 +17,8 @@ from bicam.images import Prepared, find_images, prepare, stack
 from bicam.images.reading import SUFFIXES
 from bicam.methods import DEFAULT, find_method, parse_method
 from bicam.models import Model, Source, load
-from bicam.models.identity import identify
-from bicam.runs import PROVENANCE, Job, Task, method_facts, outside, run, storable
+from bicam.models.identity import identify, output_count
+from bicam.runs import PROVENANCE, Job, Task, method_facts, outside, run, shard_paths, storable
 from bicam.scanning.results import ScanRun
 
 TOP = 5
@@ -135,7 +135,10 @@ def scan(
         raise BicamError(f"there are no images in {source}")
     loaded = load(model)
     example = loaded.blank_input(any_shape=True)
-    labels = loaded.class_names(model_layout(loaded, example, name).classes)
+    if not shard_paths(output):  # Fail early. A run that goes on is spared these passes.
+        model_layout(loaded, example, name)
+    identity = identify(loaded)
+    labels = loaded.class_names(output_count(identity))
     if not truth:
         classes: dict[Path, int | None] = dict.fromkeys(images)
     elif source.is_dir():
@@ -144,7 +147,7 @@ def scan(
         classes = classes_by_label(images, labels, mapping)
     settings = {
         "job": "scan",
-        **identify(loaded),
+        **identity,
         "task": loaded.task,
         "labels": labels.names,
         **method_facts(name, given),
