@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import torch
 from PIL import Image
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bicam.adversarial import attacks
 from bicam.adversarial.instability import logit_distance, views
-from bicam.errors import check_choice, check_count, noting
+from bicam.errors import BicamError, check_choice, check_count, noting
 from bicam.explanation import explain
 from bicam.files import PathLike, is_path, write_bytes
-from bicam.images import Images, chunks, list_images, read_photo
+from bicam.images import Images, Photo, Preprocess, chunks, list_images
 from bicam.models import MULTI_LABEL, Model, Source, load
 from bicam.tracing import differentiable
 
@@ -61,6 +61,41 @@ class Attacked:
         predicted = explain(loaded, both, method="bicam", layers=1).classes.flatten()
         result = explain(loaded, both, classes=predicted, **options)
         return replace(result, sources=("clean", "attacked")).plot()
+
+
+class _Canvas(NamedTuple):
+    """The photo at the model's scale, and the model's `pixels` with their corner in it."""
+
+    source: str | None
+    photo: Image.Image
+    pixels: Tensor
+    corner: tuple[int, int]
+
+    def showing(self, pixels: Tensor, preprocess: Preprocess) -> Image.Image:
+        """With these pixels in the model's view, checked to reach the model unchanged."""
+        image = self.photo.copy()
+        image.paste(as_image(pixels), self.corner)
+        image.info = {}  # No colour profile or transparency key may act on these pixels.
+        again, wanted = preprocess.apply(image).input, preprocess.normalise(pixels)
+        level = 1 / 255 / max(preprocess.std)
+        if again.shape != wanted.shape or (again - wanted).abs().max() > level / 2:
+            raise BicamError(
+                f"an attack on {self.source or 'this photo'} would not survive being saved: the "
+                f"preprocessing ({preprocess}) does more than resize, crop and normalise it"
+            )
+        return image
+
+
+def _canvas(source: Photo, preprocess: Preprocess) -> _Canvas:
+    photo = preprocess.read(source)
+    pixels, geometry = preprocess.pixels(photo)
+    down, across = pixels.shape[1] / geometry.view.height, pixels.shape[2] / geometry.view.width
+    size = round(photo.width * across), round(photo.height * down)
+    corner = round(geometry.view.left * across), round(geometry.view.top * down)
+    resized = photo.resize(size, Image.Resampling[preprocess.interpolation.upper()])
+    name = str(source) if is_path(source) else None
+    canvas = _Canvas(name, resized.convert(as_image(pixels).mode), pixels, corner)
+    return canvas._replace(photo=canvas.showing(pixels, preprocess))
 
 
 def perturb(
@@ -121,16 +156,15 @@ def attack_each(
     sources, loaded = list_images(images), load(model)
     preprocess = loaded.require_preprocess()
 
-    def resized() -> Iterator[tuple[str | None, Image.Image, Tensor]]:
+    def canvases() -> Iterator[_Canvas]:
         for source in sources:
             with noting(failures):
-                photo = preprocess.resize(read_photo(source))
-                yield str(source) if is_path(source) else None, photo, preprocess.pixels(photo)[0]
+                yield _canvas(source, preprocess)
 
     size = loaded.batch_size(loaded.blank_input(any_shape=True), 4)
-    for _, alike in groupby(resized(), key=lambda entry: entry[2].shape):
+    for _, alike in groupby(canvases(), key=lambda canvas: canvas.pixels.shape):
         for batch in chunks(alike, size):
-            pixels = torch.stack([entry[2] for entry in batch])
+            pixels = torch.stack([canvas.pixels for canvas in batch])
             before = loaded.predict(preprocess.normalise(pixels))
             truth = before == before.amax(1, keepdim=True)
             if loaded.task == MULTI_LABEL:
@@ -138,14 +172,11 @@ def attack_each(
             changed = perturb(loaded, kind, pixels, truth, budget, steps, [seed] * len(batch))
             after = loaded.predict(preprocess.normalise(changed)).argmax(1).tolist()
             names = loaded.class_names(before.shape[1]).names
-            for i, (source, photo, _) in enumerate(batch):
-                image = photo.copy()
-                image.paste(as_image(changed[i]), preprocess.crop_box(photo.height, photo.width))
-                image.info = {}  # No colour profile or transparency key may act on these pixels.
+            for i, canvas in enumerate(batch):
                 yield Attacked(
-                    source,
-                    photo,
-                    image,
+                    canvas.source,
+                    canvas.photo,
+                    canvas.showing(changed[i], preprocess),
                     names[int(before[i].argmax())],
                     names[after[i]],
                     not truth[i, after[i]],

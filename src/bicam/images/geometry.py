@@ -14,11 +14,17 @@ class Box(NamedTuple):
     height: float
     width: float
 
+    @property
+    def corners(self) -> tuple[float, float, float, float]:
+        """Left, top, right and bottom, as Pillow takes them."""
+        return self.left, self.top, self.left + self.width, self.top + self.height
+
 
 @final
 @dataclass(frozen=True)
 class Geometry:
     """`size` is the upright photo's height and width, and `view` the part fed to the model.
+    It reaches beyond the photo where the preprocessing pads.
 
     The patch grid starts at the view's corner and spans `extent` times its height and width:
     more than 1 where the model pads its input, and less where it drops a remainder.

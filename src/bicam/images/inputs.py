@@ -17,8 +17,8 @@ from torch import Tensor
 from bicam.errors import BicamError, noting
 from bicam.files import is_path
 from bicam.images.geometry import Geometry
-from bicam.images.preprocess import Preprocess
-from bicam.images.reading import SMALL_SIDE, Photo, find_images, read_photo, small_copy
+from bicam.images.preprocess import ALWAYS_PLAUSIBLE, Preprocess, magnitude
+from bicam.images.reading import SMALL_SIDE, Photo, find_images, small_copy
 
 Images = Photo | Iterable[Photo]
 T = TypeVar("T")
@@ -89,15 +89,20 @@ def list_images(images: Images) -> list[Photo]:
 
 
 def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = True) -> Prepared:
-    """`preprocess` is called only for photos, so tensors work where it is unknown."""
+    """`preprocess` may raise: tensors work where it is unknown."""
     if isinstance(image, Tensor) and is_model_input(image):
         if image.ndim != 3:
             raise BicamError(f"model input is [B, C, H, W] or [C, H, W], not {list(image.shape)}")
+        if magnitude(image) > ALWAYS_PLAUSIBLE:  # Finding the preprocessing may mean a download.
+            known = None
+            with suppress(BicamError):
+                known = preprocess()
+            if known:
+                known.check_input(image)
         return Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
-    steps, photo = preprocess(), read_photo(image)
-    pixels, geometry = steps.pixels(photo)
+    inputs, geometry, photo = preprocess().apply(image)
     source = str(image) if is_path(image) else None
-    return Prepared(steps.normalise(pixels), geometry, small_copy(photo) if small else None, source)
+    return Prepared(inputs, geometry, small_copy(photo) if small else None, source)
 
 
 def stack(items: Sequence[Prepared]) -> Batch:

@@ -1,89 +1,111 @@
-"""Reading other libraries' preprocessing as the fields of a `Preprocess`."""
+"""A user's pipeline, function or image processor, run as it is."""
 
-from typing import Any
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, final
 
+import numpy as np
+import torch
 from PIL import Image
+from torch import Tensor, nn
 
-from bicam.errors import BicamError
+from bicam.errors import BicamError, failing_as
+from bicam.images import probes
+from bicam.images.fingerprint import LIBRARIES, fingerprint
+from bicam.images.geometry import Box
+from bicam.images.locating import Locator, by_ramps
 
-_TO_TENSOR = {"ToTensor", "MaybeToTensor", "ToDtype", "ConvertImageDtype"}
-_NO_EFFECT = {"ToImage", "PILToTensor", "ToPILImage", "ToPureTensor", "RGB", "Identity"}
-_INSTEAD = "give a bicam.Preprocess, or tensors that you have preprocessed"
-
-
-def convert(source: Any) -> dict[str, Any]:
-    source = getattr(source, "image_processor", source)
-    if hasattr(source, "image_mean"):
-        return _from_processor(source)
-    if hasattr(source, "resize_size"):
-        return {
-            "size": _size(source.resize_size),
-            "crop": _size(source.crop_size),
-            "interpolation": _filter(source.interpolation),
-            "mean": source.mean,
-            "std": source.std,
-        }
-    if hasattr(source, "transforms"):
-        return _from_steps(source.transforms)
-    raise BicamError(f"cannot use {type(source).__name__} as preprocess: {_INSTEAD}")
+INSTEAD = "give a bicam.Preprocess, or tensors that you have preprocessed"
 
 
-def _size(size: Any) -> Any:
-    return size[0] if isinstance(size, list | tuple) and len(size) == 1 else size
+def as_bytes(image: Image.Image) -> Tensor:
+    """`[C, H, W]`."""
+    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
 
 
-def _filter(mode: Any) -> str:
-    if isinstance(mode, int):
-        return Image.Resampling(mode).name.lower()
-    return str(getattr(mode, "value", mode)).removesuffix("-exact")
+def as_floats(image: Image.Image) -> Tensor:
+    return as_bytes(image) / 255
 
 
-def _from_steps(steps: Any) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    grey = scaled = False
-    for step in steps:
-        name = type(step).__name__
-        if name == "Resize" and not fields.keys() & {"size", "crop"} and not step.max_size:
-            fields |= {"size": _size(step.size), "interpolation": _filter(step.interpolation)}
-        elif name == "CenterCrop" and "crop" not in fields:
-            fields["crop"] = _size(step.size)
-        elif name == "Normalize" and "mean" not in fields:
-            fields |= {"mean": [*map(float, step.mean)], "std": [*map(float, step.std)]}
-        elif name == "Grayscale" and step.num_output_channels == 1:
-            grey = True
-        elif name in _TO_TENSOR:
-            scaled |= getattr(step, "scale", True)
-        elif name not in _NO_EFFECT:
-            raise BicamError(f"cannot undo the step {name} of this pipeline: {_INSTEAD}")
-    if "size" not in fields or not scaled:
-        raise BicamError(f"the pipeline must resize and scale pixels to [0, 1]: {_INSTEAD}")
-    for name, neutral in (("mean", 0.0), ("std", 1.0)):
-        values = fields.get(name, [neutral])
-        fields[name] = values * 3 if len(values) == 1 and not grey else values
-    return fields
+def steps_of(source: Any) -> list[Any]:
+    """The steps of a pipeline, however deeply nested. Anything else is one step."""
+    if isinstance(source, nn.Sequential) or type(source).__name__ == "Compose":
+        inner = getattr(source, "transforms", source)
+        return [step for part in inner for step in steps_of(part)]
+    return [source]
 
 
-def _from_processor(processor: Any) -> dict[str, Any]:
-    def sides(size: Any) -> Any:
-        given = {key: value for key, value in dict(size).items() if value is not None}
-        if given.keys() == {"height", "width"}:
-            return given["height"], given["width"]
-        if given.keys() == {"shortest_edge"} and not getattr(processor, "crop_pct", None):
-            return given["shortest_edge"]
-        raise BicamError(f"cannot undo the resizing of {type(processor).__name__}: {_INSTEAD}")
+def library_of(step: Any) -> str | None:
+    """None for the user's own code."""
+    package = type(step).__module__.partition(".")[0]
+    return package if package in LIBRARIES and type(step).__name__ != "Lambda" else None
 
-    def channels(values: Any) -> list[float]:
-        return list(values) if isinstance(values, list | tuple) else [values] * 3
 
-    if not processor.do_resize:
-        raise BicamError(f"{type(processor).__name__} does not resize: {_INSTEAD}")
-    white = 255 * (processor.rescale_factor if processor.do_rescale else 1)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-    return {
-        "size": sides(processor.size),
-        "crop": sides(processor.crop_size) if getattr(processor, "do_center_crop", False) else None,
-        "interpolation": _filter(processor.resample),
-        "mean": [value / white for value in channels(mean)],
-        "std": [value / white for value in channels(std)],
-        "floor_crop": True,
-    }
+def name_of(step: Any) -> str:
+    return getattr(step, "__name__", type(step).__name__)
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """Calling it on a PIL image gives `[C, H, W]` model input.
+
+    Args:
+        source: What the user gave. None for one that a stored model was trained with.
+        feed: Makes what `source` takes out of a PIL image.
+        measured: The fields of the nearest `Preprocess`.
+        converts: Whether that gave the same input on every probe, but for rounding.
+    """
+
+    source: Any
+    name: str
+    feed: Callable[[Image.Image], Any] = Image.Image.copy
+    locate: Locator = by_ramps
+    measured: Mapping[str, Any] | None = None
+    converts: bool = False
+
+    def output(self, image: Image.Image) -> Any:
+        """What the source returns, out of any mapping or batch of one."""
+        if self.source is None:
+            raise BicamError(
+                f"this model was trained with a pipeline ({self.name}) that is code, and is not "
+                "stored with it: give the same one to load() as preprocess"
+            )
+        failure = f"preprocess failed on a photo of {image.width} x {image.height} pixels"
+        with failing_as(failure), torch.no_grad():
+            output = self.source(self.feed(image))
+            if isinstance(output, Mapping):
+                output = output["pixel_values"][0]
+        if isinstance(output, np.ndarray):
+            output = torch.from_numpy(output.copy())
+        return output.squeeze(0) if isinstance(output, Tensor) and output.ndim == 4 else output
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        output = self.output(image)
+        found = type(output).__name__
+        if isinstance(output, Tensor):
+            if output.is_floating_point() and output.ndim == 3 and len(output) in (1, 3):
+                return output.as_subclass(Tensor).float().cpu()
+            found = f"{output.dtype} {list(output.shape)}"
+        raise BicamError(
+            f"preprocess must give one float tensor [1 or 3, H, W] for a photo, not {found}: "
+            + INSTEAD
+        )
+
+    @lru_cache(maxsize=4096)  # noqa: B019
+    def view(self, height: int, width: int) -> Box:
+        """The part of such a photo that the output shows. Padding lies outside the photo."""
+        view = self.locate(self, height, width)
+        if view is None and min(height, width) > 8:
+            raise BicamError(f"cannot find what preprocess shows of a {width} x {height} photo")
+        return view or Box(0, 0, height, width)
+
+    def stored(self) -> dict[str, str]:
+        """Fingerprints of its code and settings, and of what it does."""
+        outputs = hashlib.sha256()
+        if self.source is not None:
+            for photo in probes.photos()[:2]:
+                outputs.update(self(photo).numpy().tobytes())
+        return {"name": self.name, "code": fingerprint(self.source), "does": outputs.hexdigest()}

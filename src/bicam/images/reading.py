@@ -1,31 +1,47 @@
-"""Anything that holds a photo, as an upright 8-bit RGB image."""
+"""Anything that holds a photo, as an upright image."""
 
+import io
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import IO, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
-from pillow_heif import register_heif_opener
+from PIL import Image, UnidentifiedImageError
 
 from bicam.errors import BicamError, failing_as
 from bicam.files import PathLike, is_path
+from bicam.images.decoding import Decoded, check_size, decode, from_pillow
+from bicam.images.levels import Samples, ValueRange, brightness, fits_bytes, opacity
+from bicam.images.tiff import SIGNATURES, decode_tiff
 
 Photo = PathLike | Image.Image | np.ndarray | torch.Tensor
+Colour = tuple[int, int, int]
 
-MAX_PIXELS = 250_000_000
 SMALL_SIDE = 448
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000")
 SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in "jpg jpeg jpe jfif png webp tif tiff bmp gif heic heif avif ppm pgm jp2".split()  # noqa: SIM905
 )
+_TURNS = {  # By EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
-register_heif_opener()
-_limit_lock = threading.Lock()
+
+class Picture(NamedTuple):
+    """An upright photo in 8-bit RGB or RGBA.
+
+    An opaque one of more than 8 bits also has `planes`: each channel as floats from 0 to 1.
+    """
+
+    image: Image.Image
+    planes: tuple[Image.Image, ...] = ()
 
 
 def find_images(folder: PathLike, skipped: list[str] | None = None) -> list[Path]:
@@ -56,16 +72,40 @@ def find_images(folder: PathLike, skipped: list[str] | None = None) -> list[Path
     return found
 
 
-def read_photo(photo: Photo) -> Image.Image:
-    if is_path(photo):
-        return _read_file(photo)
-    if isinstance(photo, Image.Image):
-        with failing_as(f"cannot read {getattr(photo, 'filename', '') or 'the image'}", OSError):
-            _check_size(photo, "the image")
-            return _to_rgb(ImageOps.exif_transpose(photo), "the image")
-    if isinstance(photo, torch.Tensor | np.ndarray):
-        return _to_rgb(_from_array(photo), "the array")
-    raise BicamError(f"an image is a path, a PIL image, an array or a tensor; not {type(photo)}")
+def read_photo(
+    photo: Photo, value_range: ValueRange | None = None, background: Colour | None = None
+) -> Image.Image:
+    """In 8-bit RGB. To read a photo for a model, call its `Preprocess.read`."""
+    return flatten(read_picture(photo, value_range).image, background)
+
+
+def read_picture(photo: Photo, value_range: ValueRange | None) -> Picture:
+    name = photo if is_path(photo) else getattr(photo, "filename", "") or "the image"
+    with failing_as(f"cannot read {name}"):
+        pixels, orientation = _decode(photo, value_range, name)
+        if isinstance(pixels, Image.Image):
+            mode = "RGBA" if pixels.has_transparency_data else "RGB"
+            pixels = pixels if pixels.mode == mode else pixels.convert(mode)
+            if fits_bytes(value_range):
+                pixels = Samples(np.asarray(pixels))
+        picture = (
+            _scaled(pixels, value_range, name) if isinstance(pixels, Samples) else Picture(pixels)
+        )
+    if (turn := _TURNS.get(orientation)) is None:
+        return picture
+    planes = tuple(plane.transpose(turn) for plane in picture.planes)
+    upright = picture.image.transpose(turn)
+    upright.info = {}  # Or reading it again would turn it again.
+    return Picture(upright, planes)
+
+
+def flatten(image: Image.Image, background: Colour | None) -> Image.Image:
+    """RGBA laid on a background or, with none, just without its alpha."""
+    if image.mode == "RGB":
+        return image
+    if background:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
+    return image.convert("RGB")
 
 
 def small_copy(image: Image.Image) -> np.ndarray:
@@ -75,68 +115,58 @@ def small_copy(image: Image.Image) -> np.ndarray:
     return np.array(image.resize(size, Image.Resampling.BILINEAR, reducing_gap=2))
 
 
-@contextmanager
-def _without_pillows_limit() -> Iterator[None]:
-    """Pillow's limit is a global below ours, so it is lifted as briefly as possible."""
-    with _limit_lock:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-        try:
-            yield
-        finally:
-            Image.MAX_IMAGE_PIXELS = limit
+def _decode(photo: Photo, value_range: ValueRange | None, name: PathLike) -> Decoded:
+    if is_path(photo):
+        with open(photo, "rb") as file:
+            return _decode_file(file, name)
+    if isinstance(photo, Image.Image):
+        check_size(*photo.size, name)
+        source = getattr(photo, "fp", None)  # Still there while no pixel has been read.
+        deep_format = photo.format in ("PNG", "TIFF", "PPM", "JPEG2000")
+        if source and deep_format and getattr(photo, "n_frames", 1) == 1 and photo.tile:  # type: ignore[attr-defined]
+            source.seek(0)
+            return _decode_file(io.BytesIO(source.read()), name)
+        return from_pillow(photo)
+    if isinstance(photo, torch.Tensor | np.ndarray):
+        return Decoded(_from_array(photo, value_range))
+    raise BicamError(f"an image is a path, a PIL image, an array or a tensor; not {type(photo)}")
 
 
-def _read_file(path: PathLike) -> Image.Image:
-    Image.init()
-    with failing_as(f"cannot read {path}"), open(path, "rb") as file:
-        try:
-            with _without_pillows_limit():
-                image = Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
-        except UnidentifiedImageError:
-            cause = "not an image in a known format" if os.path.getsize(path) else "it is empty"
-            raise BicamError(f"cannot read {path}: {cause}") from None
-        _check_size(image, path)
-        large = image.width * image.height > MAX_PIXELS // 4
-        with _without_pillows_limit() if large else nullcontext():
-            image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image, path)
+def _decode_file(file: IO[bytes], name: PathLike) -> Decoded:
+    start = file.read(4)
+    file.seek(0)
+    try:
+        return decode_tiff(file, name) if start in SIGNATURES else decode(file, name)
+    except UnidentifiedImageError:
+        cause = "not an image in a known format" if start else "it is empty"
+        raise BicamError(f"cannot read {name}: {cause}") from None
 
 
-def _check_size(image: Image.Image, name: PathLike) -> None:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise BicamError(
-            f"{name} is {image.width} x {image.height} pixels; "
-            f"an image has from one pixel to {MAX_PIXELS // 10**6} megapixels"
-        )
-
-
-def _from_array(photo: np.ndarray | torch.Tensor) -> Image.Image:
-    if str(photo.dtype).removeprefix("torch.") != "uint8":
-        raise BicamError(
-            f"an array of {photo.dtype} is ambiguous: give a photo as uint8, "
-            "or preprocessed model input as a float torch tensor"
-        )
+def _from_array(photo: np.ndarray | torch.Tensor, value_range: ValueRange | None) -> Samples:
     is_tensor = isinstance(photo, torch.Tensor)
     array = photo.cpu().numpy() if isinstance(photo, torch.Tensor) else photo
+    unsigned = array.dtype.kind == "u" and array.itemsize <= 2
+    if not (unsigned or (value_range and array.dtype.kind in "uif")):
+        raise BicamError(
+            f"an array of {photo.dtype} is ambiguous: give a photo as uint8 or uint16, or with a "
+            "value_range; or preprocessed model input as a float torch tensor"
+        )
     if array.ndim == 3 and array.shape[0] <= 4 and (is_tensor or array.shape[2] > 4):
         array = array.transpose(1, 2, 0)
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[..., 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)):
         raise BicamError(f"a photo is [H, W], [H, W, C] or [C, H, W]; not {list(photo.shape)}")
-    return Image.fromarray(array)
+    return Samples(np.atleast_3d(array))
 
 
-def _to_rgb(image: Image.Image, name: PathLike) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        grey = np.asarray(image, dtype=np.float32)
-        # 32-bit integers have no white of their own; NumPy's default type often holds 8-bit values.
-        white = {"F": 1, "I": 255 if grey.max() <= 255 else 65535}.get(image.mode, 65535)
-        if not 0 <= grey.min() <= grey.max() <= white:
-            raise BicamError(f"{name} has values outside 0 to {white}: save it as 8 or 16 bits")
-        grey = np.where(grey == image.info.get("transparency", -1), white, grey)
-        image = Image.fromarray((grey * (255 / white)).round().astype(np.uint8))
+def _scaled(samples: Samples, value_range: ValueRange | None, name: PathLike) -> Picture:
+    values, planes = samples.values, []
+    if values.dtype != np.uint8 or samples.white_is_zero or fits_bytes(value_range):
+        planes = list(brightness(samples, value_range, name).transpose(2, 0, 1))
+        alpha = opacity(samples)
+        channels = planes if alpha is None else [*planes, alpha]
+        values = np.dstack([(channel * 255).round().astype(np.uint8) for channel in channels])
+    image = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return Picture(image.convert("RGBA"))
+    deep = samples.values.dtype != np.uint8
+    return Picture(image.convert("RGB"), tuple(map(Image.fromarray, planes)) if deep else ())

@@ -1,5 +1,6 @@
 """The folder that training writes: the library's own files, and what bicam adds to them."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,13 @@ def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
     assert library is not None
     with failing_as(f"cannot write {folder}"):
         library[0].save(library[1], folder)
+    preprocess = model.require_preprocess()
+    if preprocess.pipeline and preprocess.pipeline.converts:
+        preprocess = replace(preprocess, pipeline=None)
     fields = {
         "labels": model.labels,
         "task": model.task,
-        "preprocess": model.require_preprocess().stored(),
+        "preprocess": preprocess.stored(),
         "network": network,
         "report": report,
     }
@@ -55,8 +59,19 @@ def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
 def restore(folder: Path, module: nn.Module) -> Model:
     """Complete the library's `module`, read from this folder, with what `store` added."""
     fields = unstamp(read_text(folder / DESCRIPTION), "model", VERSION, folder / DESCRIPTION)
+    preprocess = _preprocess(fields["preprocess"], module)
     if network := fields["network"]:
         module = NETWORKS[network.pop("kind")](module, **network).eval()
         load_state(module, _split(module)[0] | load_file(folder / ADDED))
-    preprocess = Preprocess.from_stored(fields["preprocess"])
     return Model(module, str(folder), preprocess, tuple(fields["labels"]), fields["task"])
+
+
+def _preprocess(stored: dict[str, Any], module: nn.Module) -> Preprocess:
+    """A pipeline is not stored, but the model's library can make its own again."""
+    preprocess = Preprocess.from_stored(stored)
+    if preprocess.pipeline and (library := library_model(module)):
+        adapter, inner = library
+        own = adapter.preprocess(inner, download=False)
+        if own and own.pipeline and own.pipeline.stored()["code"] == stored["pipeline"]["code"]:
+            return replace(own, value_range=preprocess.value_range)
+    return preprocess

@@ -1,0 +1,111 @@
+"""Measuring where a pipeline's output lies in the photo."""
+
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from bicam.errors import BicamError
+from bicam.images import probes
+from bicam.images.geometry import Box
+
+Run = Callable[[Image.Image], Tensor]
+Locator = Callable[[Run, int, int], Box | None]
+
+
+def by_ramps(run: Run, height: int, width: int) -> Box | None:
+    """Brightness encodes the position. Exact, where the pipeline only scales brightness.
+
+    The ramps run diagonally, so that their rounding to 8 bits averages out along both axes.
+    """
+    down, across = ((np.arange(n, dtype=np.float32) + 0.5) / n for n in (height, width))
+    black, white = (_grey(run, np.full((height, width), level, np.uint8)) for level in (0, 255))
+    span = white - black
+    inside = np.abs(span) > 0.99 * np.abs(span).max()  # Padding is the same in both.
+    if not inside.any():
+        return None
+    rows, cols = _middle(inside.any(1)), _middle(inside.any(0))
+    cells = np.ix_(rows, cols)
+    falling, rising = (
+        (_grey(run, (np.add.outer(y, across) * 127.5).round()) - black)[cells] / span[cells]
+        for y in (down, 1 - down)
+    )
+    if min(len(rows), len(cols)) < 2 or not np.isfinite(falling + rising).all():
+        return None
+    ys, xs = (falling - rising + 0.5).mean(1), (falling + rising - 0.5).mean(0)
+    return _box((rows + 0.5, ys * height), (cols + 0.5, xs * width), span.shape)
+
+
+def by_edges(run: Run, height: int, width: int) -> Box | None:
+    """A central rectangle's edges stay where they are under any change of tone."""
+    short = min(height, width)
+    for tall, wide in ((height, width), (short, short), (short / 3, short / 3)):
+        top, left = round(height / 2 - 0.3 * tall), round(width / 2 - 0.3 * wide)
+        pattern = np.zeros((height, width), np.uint8)
+        pattern[top : height - top, left : width - left] = 255
+        contrast = _grey(run, pattern) - _grey(run, 255 - pattern)
+        row, col = (side // 2 for side in contrast.shape)
+        rows, cols = _crossings(contrast[:, col]), _crossings(contrast[row])
+        if len(rows) == len(cols) == 2:
+            return _box((rows, [top, height - top]), (cols, [left, width - left]), contrast.shape)
+    return None
+
+
+def choose_locator(run: Run) -> Locator:
+    """The one whose views show what the pipeline gives."""
+    wide, tall = (probes.blobs(*size) for size in probes.SIZES[:2])
+    scores: dict[Locator, float] = {}
+    for locate in (by_ramps, by_edges):
+        scores[locate] = min(_likeness(run, locate, photo) for photo in (wide, tall))
+        if scores[locate] > 0.995:
+            break
+    best = max(scores, key=lambda locate: scores[locate])
+    if scores[best] < 0.9:
+        cause = "flips, turns, warps or rearranges the photo"
+    elif any(_likeness(run, best, probes.framed(wide, c)) < 0.85 for c in ("black", "white")):
+        cause = "crops by the photo's content"
+    else:
+        return best
+    raise BicamError(
+        f"the pipeline {cause}, so a map cannot be drawn on it: take that step out and apply it "
+        "to the photos, or give tensors that you have preprocessed"
+    )
+
+
+def _grey(run: Run, levels: np.ndarray) -> np.ndarray:
+    return run(Image.fromarray(levels.astype(np.uint8)).convert("RGB")).numpy().mean(0)
+
+
+def _middle(inside: np.ndarray) -> np.ndarray:
+    """Without the ends, where a resizing filter runs out of photo."""
+    indices = np.flatnonzero(inside)
+    margin = len(indices) // 8
+    return indices[margin : len(indices) - margin]
+
+
+def _crossings(profile: np.ndarray) -> np.ndarray:
+    """Where the sign changes, between pixels. Padding is zero, and has no sign."""
+    known = np.flatnonzero(np.abs(profile) > 1e-6)
+    changes = np.flatnonzero(profile[known[:-1]] * profile[known[1:]] < 0)
+    before, after = known[changes], known[changes + 1]
+    return before + 0.5 + (after - before) * profile[before] / (profile[before] - profile[after])
+
+
+def _box(down: tuple, across: tuple, shape: tuple[int, ...]) -> Box | None:
+    """From positions in the output and in the photo that correspond, along each axis."""
+    (tall, top), (wide, left) = np.polyfit(*down, 1).tolist(), np.polyfit(*across, 1).tolist()
+    return Box(top, left, tall * shape[0], wide * shape[1]) if min(tall, wide) > 1e-6 else None
+
+
+def _likeness(run: Run, locate: Locator, photo: Image.Image) -> float:
+    """The correlation of the output with the part of the photo that it is said to show."""
+    if (view := locate(run, photo.height, photo.width)) is None:
+        return 0
+    output = run(photo).numpy().mean(0)
+    part = photo.convert("LA").transform(
+        output.shape[::-1], Image.Transform.EXTENT, view.corners, Image.Resampling.BILINEAR
+    )
+    grey, alpha = np.asarray(part).transpose(2, 0, 1)
+    both = np.stack([grey, output])[:, alpha == 255]
+    return abs(np.corrcoef(both)[0, 1]) if both.size and both.std(1).min() > 0 else 0

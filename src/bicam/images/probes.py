@@ -1,0 +1,34 @@
+"""Made-up photos that show what a pipeline does."""
+
+import numpy as np
+from PIL import Image
+
+# Height and width: wide, tall, small and a sliver.
+SIZES = ((173, 251), (293, 199), (23, 37), (19, 229))
+
+
+def noise(height: int, width: int, low: int = 0, high: int = 255, bands: int = 3) -> Image.Image:
+    """Any other filter or offset changes it visibly."""
+    values = np.random.default_rng(0).integers(low, high, (height, width, bands), np.uint8, True)
+    return Image.fromarray(values)
+
+
+def blobs(height: int, width: int) -> Image.Image:
+    """Smooth and grey, so that it stays recognisable under any filter and change of tone."""
+    coarse = noise(9, 9, 40, 215).getchannel(0)
+    return coarse.resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
+
+
+def framed(image: Image.Image, colour: str) -> Image.Image:
+    """On an uneven margin, which a pipeline that crops to the content would cut off."""
+    width, height = image.size
+    inner = width // 4, height // 5, width * 7 // 8, height * 7 // 8
+    canvas = Image.new("RGB", image.size, colour)
+    canvas.paste(image.crop(inner), inner)
+    return canvas
+
+
+def photos() -> list[Image.Image]:
+    """The tall one is dull, which shows a pipeline that stretches contrast."""
+    wide, tall, *others = SIZES
+    return [noise(*wide), noise(*tall, 70, 150), *(noise(*size) for size in others)]

@@ -1,0 +1,81 @@
+"""TIFF files. tifffile reads the structure and scientific values; Pillow reads the rest."""
+
+import math
+from contextlib import suppress
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from bicam.errors import BicamError, first_line
+from bicam.files import PathLike
+from bicam.images.decoding import Decoded, check_size, decode
+from bicam.images.levels import Samples
+
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # PhotometricInterpretation.
+_PLANAR = 2  # PlanarConfiguration.
+
+
+def decode_tiff(file: IO[bytes], name: PathLike) -> Decoded:
+    import tifffile
+
+    with tifffile.TiffFile(file, name="image.tif") as tiff:
+        page = _only_page(tiff, name)
+        check_size(page.imagewidth, page.imagelength, name)
+        colours = 3 if page.photometric == _RGB else 1
+        by_value = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
+        has_alpha = any(page.extrasamples[:1])
+        if by_value and colours == 1 and page.samplesperpixel > 1 + has_alpha:
+            raise BicamError(
+                f"{name} has {page.samplesperpixel} channels that are not RGB: save one, or RGB"
+            )
+        if not by_value or page.bitspersample < 8 or (page.bitspersample == 8 and has_alpha):
+            return decode(file, name, page.index)
+        try:
+            values = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples]
+        except (ValueError, ImportError, NotImplementedError) as error:  # Such as a missing codec.
+            with suppress(UnidentifiedImageError):
+                return _through_pillow(file, name, page)
+            raise BicamError(f"cannot read {name}: {first_line(error)}") from error
+        values = np.dstack(list(values))[..., : colours + has_alpha]
+        return Decoded(_described(values, page), page.tags.valueof("Orientation", 1))
+
+
+def _only_page(tiff: Any, name: PathLike) -> Any:
+    """The largest page. Thumbnails and a pyramid's levels are marked as such, or much smaller."""
+    pages = [page for page in tiff.pages if page.shape and not page.is_mask]
+    if not pages:
+        raise BicamError(f"cannot read {name}: it holds no image")
+    main = max(pages, key=lambda page: page.imagewidth * page.imagelength)
+    area = main.imagewidth * main.imagelength
+    full = [p for p in pages if not p.is_reduced and p.imagewidth * p.imagelength > area / 2]
+    # One directory can stand for a whole stack: as a volume, or in ImageJ's and tifffile's files.
+    described = math.prod(tiff.series[0].shape) // main.size
+    if (count := max(len(full), main.imagedepth, described)) > 1:
+        raise BicamError(f"{name} is a stack of {count} pages: save the one that you mean")
+    return main
+
+
+def _described(values: np.ndarray, page: Any) -> Samples:
+    """A declared white that the values exceed, or that is just the type's own, says nothing."""
+    white = None
+    if values.dtype.kind in "ui":
+        declared = [np.max(page.tags.valueof("MaxSampleValue", 0)), 2**page.bitspersample - 1]
+        most, limit = max(1, values[..., 0].max()), np.iinfo(values.dtype).max
+        white = next((int(value) for value in declared if most <= value < limit), None)
+    return Samples(values, white, page.photometric == _WHITE_IS_ZERO)
+
+
+def _through_pillow(file: IO[bytes], name: PathLike, page: Any) -> Decoded:
+    """Pillow decodes LZW, JPEG and packed bits, but knows little of what deep values mean."""
+    pixels, orientation = decode(file, name, page.index)
+    if isinstance(pixels, Image.Image):
+        if page.dtype != np.int8:
+            return Decoded(pixels, orientation)
+        pixels = Samples(np.atleast_3d(pixels))
+    values = pixels.values.astype(page.dtype)
+    if page.parent.byteorder == ">" and page.dtype.kind != "u":
+        values = values.byteswap()  # libtiff has swapped these already, and Pillow does so again.
+    coarse = page.planarconfig == _PLANAR and page.samplesperpixel > 1
+    return Decoded(_described(values, page)._replace(step=257 if coarse else 1), orientation)
