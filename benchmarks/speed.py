@@ -183,7 +183,7 @@ class Bench:
     def tools(self) -> None:
         header("ViT-B, in forward passes", "Forward, ms per image", "Tool")
         module, inputs, sides = self.setup(VIT_B["timm"], 8, ())
-        detector = bicam.Detector(bicam.load(module), torch.zeros(4), torch.ones(4), 0.0, 0.05)
+        detector = bicam.Detector(bicam.load(module), torch.zeros(4), torch.ones(4), 0.0, 0.05, {})
         self.compare("Detector, batch 8", sides | {"tool": partial(detector.score, inputs)}, 8)
         maps = torch.rand(1, 14, 14)  # Four steps on two curves, and their two ends, are 8 passes.
         curves = partial(bicam.faithfulness, module, inputs[:1], maps, steps=4)

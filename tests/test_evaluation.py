@@ -197,3 +197,9 @@ def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):
 def test_text_starts_no_formula_in_a_csv(tmp_path):
     save_records(tmp_path / "t.csv", [{"image": "=1+1.png", "score": -1.5}])
     assert (tmp_path / "t.csv").read_text().split() == ["image,score", "'=1+1.png,-1.5"]
+
+
+def test_a_limit_does_not_make_a_class_maps_rows_unknown(model, folders):
+    bicam.evaluate(model, folders, limit=1, steps=2, class_map={"kitty": "ant"})
+    with pytest.raises(bicam.BicamError, match="'Kitty' matches no"):
+        bicam.evaluate(model, folders, limit=1, steps=2, class_map={"Kitty": "ant"})

@@ -19,7 +19,7 @@ def test_bicam_matches_its_formula_and_the_logits_are_the_models(family):
     pooling = FAMILIES[family][2]
     result = bicam.explain(module, inputs, target=[1, 4], method="bicam")
     assert_same(result.logits, zoo.logits(module, inputs).detach(), 1e-5)
-    assert result.fast_path == (pooling == "token")
+    assert result.fast_path == (pooling in ("token", "pool"))
     for image, target in enumerate([1, 4]):
         expected = plain.bicam(
             module, inputs[image], target, pooling, pads_first="timm" not in family

@@ -41,10 +41,13 @@ def test_16_bits_are_scaled(suffix, tmp_path):
     assert np.array_equal(np.asarray(read_photo(path))[..., 1], grey)
 
 
-def test_transparency_goes_on_white(tmp_path):
+def test_transparency_goes_on_the_background(tmp_path):
     Image.new("RGBA", (2, 2), (0, 0, 100, 0)).save(tmp_path / "a.png")
     Image.new("P", (2, 2)).save(tmp_path / "p.png", transparency=0)
-    assert all(np.asarray(read_photo(tmp_path / name)).min() == 255 for name in ("a.png", "p.png"))
+    assert all(
+        np.asarray(read_photo(tmp_path / name, None, (255,) * 3)).min() == 255
+        for name in ("a.png", "p.png")
+    )
 
 
 def test_every_form_of_a_photo_gives_one_result(model, photo):

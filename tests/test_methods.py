@@ -45,12 +45,15 @@ def test_the_terms_that_libragrad_is_tested_against_sum_to_the_logit():
     ],
 )
 def test_the_balanced_rules_are_complete_on_gated_and_quick_activations(family):
-    from bicam.tracing import BALANCED, Flow, Plan, Steps, gradients
+    from bicam.images import Inputs
+    from bicam.tracing import BALANCED, Flow, Plan, Steps, gradients, structure_of
 
     module, inputs = zoo.build(family, images=1)
-    model, watcher = bicam.load(module), Steps(Plan(flow=Flow.VALUES, rules=BALANCED, tokens=True))
+    model = bicam.load(module)
     with model.frozen() as modules:
-        logit = watcher.watch(modules, model, inputs)[0, 2]
+        structure = structure_of(model, modules, Inputs(inputs))
+        watcher = Steps(structure, Plan(flow=Flow.VALUES, rules=BALANCED))
+        logit = watcher.run(lambda: model(inputs))[0, 2]
     steps, first = [s for s in watcher.steps if s.bias is not None], watcher.layers[0].input
     of_first, *rest = gradients(logit, [first, *(step.output for step in steps)])
     total = (first * of_first).sum() + sum(

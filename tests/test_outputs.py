@@ -115,3 +115,18 @@ def test_a_command_refuses_before_it_loads_the_model(command, photo, tmp_path):
     for output in (other, "link.jpg"):
         status, _, err = command("explain", photo, "-o", output, model="zoo:missing")
         assert (status != 0, "no figure that bicam wrote" in err) == (True, True)
+
+
+def test_an_attacked_photo_replaces_only_another_and_never_its_source(model, photo, tmp_path):
+    (attacked,) = bicam.attack(model, photo, steps=1)
+    assert_kept(save_photo(tmp_path / "other.png"), attacked.save)
+    for _ in range(2):
+        attacked.save(path := tmp_path / "attacked.png")
+    assert_kept(path, lambda path: save_figure(Figure(), path))
+    with pytest.raises(bicam.BicamError, match="one of the inputs"):
+        bicam.attack(model, path, steps=1)[0].save(path)
+
+
+def test_a_detector_is_fitted_again_to_the_same_file(command, folders, tmp_path):
+    path = shutil.copy(V1 / "detector.safetensors", tmp_path)
+    assert command("detect", "fit", folders, folders, "--false-alarm-rate", 0.5, "-o", path)[0] == 0

@@ -98,11 +98,11 @@ def test_a_file_that_just_changed_has_no_stamp(photo, monkeypatch):
 
 
 def test_a_file_that_changes_while_it_is_read_gets_no_row(model, folders, monkeypatch):
-    from bicam.scanning.scanner import Scanning
+    from bicam.scanning.job import Scanning
 
     def read(self, item, real=Scanning.read):
-        if item[0].name == "0.png":
-            save_photo(item[0], 99)
+        if (path := self.entries[item.number].image).name == "0.png":
+            save_photo(path, 99)
         return real(self, item)
 
     monkeypatch.setattr(Scanning, "read", read)
@@ -135,9 +135,9 @@ def test_another_model_or_method_is_redone(change, model, folders, monkeypatch):
 
 
 def test_rounding_and_new_preprocessing_fields_make_no_other_model(model, folders):
-    stored = identify(model)
+    stored = identify(model).fields
     del stored["preprocess"]["floor_crop"]
-    assert same_model(stored, identify(model))
+    assert same_model(stored, identify(model).fields)
     bicam.scan(model, folders, "run")
     for factor, reused in ((1 + 1e-5, 12), (1.01, 0)):
         with model.module.register_forward_hook(lambda _, __, logits, f=factor: logits * f):

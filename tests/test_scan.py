@@ -146,7 +146,7 @@ def test_folders_that_are_no_classes(model, folders, tmp_path):
 
 def test_the_command_takes_a_csv_and_writes_its_pictures(command, model, folders, tmp_path):
     (folders / "list.csv").write_text(
-        "path,label\neel/0.png,ant\nDog/1.png,3\neel/3.png,ant\nkitty/2.png,\ngone.png,\n"
+        "path,label\neel/0.png,ant\nDog/1.png,dog\neel/3.png,ant\nkitty/2.png,\ngone.png,\n"
     )
     status, out, err = command(
         "scan",
@@ -203,7 +203,11 @@ def listening_addresses():
     ],
 )
 def test_workers_follow_the_models_device(device, gpus, local, crew):
-    assert crew_for(torch.device(device), {"CPU": 16, "GPU": gpus}, local) == crew
+    assert crew_for(torch.device(device), {"CPU": 16, "GPU": gpus}, local, stated=True) == crew
+
+
+def test_a_head_node_with_no_gpu_uses_the_clusters():
+    assert crew_for(torch.device("cpu"), {"CPU": 16, "GPU": 2}, False, stated=False).gpus == 1
 
 
 def test_a_local_instance_gets_the_gpu_that_was_chosen(monkeypatch):

@@ -52,7 +52,7 @@ def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
         zoo.lively(build()),
         preprocess=bicam.Preprocess((64, 64)) if "Swin" in type(build()).__name__ else SQUARE,
     )
-    before = identify(model)
+    before = identify(model).fields
     report = bicam.train(
         "head", model, colours, tmp_path, finetune=finetune, epochs=2 if finetune else None
     )
@@ -63,7 +63,11 @@ def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
         np.mean([label == [path.parent.name] for label, path in zip(labels, paths, strict=True)])
         >= 0.8
     )
-    assert (report["train_photos"], report["held_out_photos"], identify(model)) == (64, 16, before)
+    assert (report["train_photos"], report["held_out_photos"], identify(model).fields) == (
+        64,
+        16,
+        before,
+    )
 
 
 def test_a_broken_photo_is_left_out_and_an_unsavable_model_refused_at_once(folders, tmp_path):
@@ -105,7 +109,8 @@ def test_a_stopped_training_ends_where_an_unbroken_one_does(kind, colours, tmp_p
         progress=lambda *a: steps.append(a),
     )
     assert next(done for done, total, _ in steps if total == 8) == 5
-    assert identify(bicam.load(tmp_path / "broken")) == identify(bicam.load(tmp_path / "whole"))
+    broken, whole = (identify(bicam.load(tmp_path / name)).fields for name in ("broken", "whole"))
+    assert broken == whole
 
 
 def test_tscam_matches_its_formula(colours, tmp_path):

@@ -27,6 +27,14 @@ def first_line(error: BaseException) -> str:
     return text.splitlines()[0]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA has a class for it. Apple's GPU and the CPU raise a plain `RuntimeError`."""
+    words = ("out of memory", "can't allocate memory", "invalid buffer size")
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(word in str(error).lower() for word in words)
+
+
 @contextmanager
 def failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
     """Report another library's error (of any kind, by default) as `what: cause`."""
@@ -36,6 +44,8 @@ def failing_as(what: str, *kinds: type[Exception]) -> Iterator[None]:
     except BicamError:
         raise
     except kinds as error:
+        if is_out_of_memory(error):
+            raise
         raise BicamError(f"{what}: {first_line(error)}") from error
 
 

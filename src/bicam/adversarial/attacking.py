@@ -2,21 +2,31 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, final
 
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from bicam.adversarial import attacks
 from bicam.adversarial.instability import logit_distance, views
+from bicam.batching import in_batches
 from bicam.errors import BicamError, check_choice, check_count, noting
 from bicam.explanation import explain
-from bicam.files import PathLike, is_path, write_bytes
-from bicam.images import Images, Photo, Preprocess, chunks, list_images
-from bicam.models import MULTI_LABEL, Model, Source, load
+from bicam.files import PathLike, is_path, mark, save_output
+from bicam.images import (
+    Extras,
+    Images,
+    Inputs,
+    Photo,
+    Preprocess,
+    list_images,
+    read_extras,
+    rows_of,
+)
+from bicam.models import SINGLE_LABEL, Model, Source, load
 from bicam.tracing import differentiable
 
 if TYPE_CHECKING:
@@ -26,9 +36,9 @@ KINDS = ("pgd", "cw", "mi-fgsm", "adaptive")
 _STEPS = {"cw": 50, "adaptive": 30}
 
 
-def png(image: Image.Image) -> bytes:
+def png(image: Image.Image, notes: PngInfo | None = None) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "PNG")
+    image.save(buffer, "PNG", pnginfo=notes)
     return buffer.getvalue()
 
 
@@ -50,16 +60,20 @@ class Attacked:
     before: str
     after: str
     fooled: bool
+    inputs: Extras = field(default_factory=dict)
+    """This photo's row of the model's other arguments, which the attack leaves alone."""
 
     def save(self, path: PathLike) -> None:
         check_choice(f"the extension of {path}", str(path)[-4:].lower(), [".png"])
-        write_bytes(path, png(self.image))
+        notes = PngInfo()
+        notes.add_text("Software", mark("attacked photo"))
+        save_output(path, "attacked photo", png(self.image, notes), [self.source])
 
     def plot(self, model: Source, **options: Any) -> "Figure":
         """The clean and the attacked maps of both predictions. `options` go to `explain`."""
         loaded, both = load(model), [self.clean, self.image]
-        predicted = explain(loaded, both, method="bicam", layers=1).classes.flatten()
-        result = explain(loaded, both, classes=predicted, **options)
+        predicted = loaded.predict(both, inputs=self.inputs).argmax(1)
+        result = explain(loaded, both, classes=predicted, inputs=self.inputs, **options)
         return replace(result, sources=("clean", "attacked")).plot()
 
 
@@ -101,22 +115,20 @@ def _canvas(source: Photo, preprocess: Preprocess) -> _Canvas:
 def perturb(
     model: Model,
     kind: str,
-    pixels: Tensor,
+    inputs: Inputs,
     truth: Tensor,
     budget: int,
     steps: int | None,
     seeds: list[int],
 ) -> Tensor:
     """Attack a batch of bytes. `truth` marks the classes that must not come first."""
+    pixels = inputs.pixels
     normalise, steps = model.require_preprocess().normalise, steps or _STEPS.get(kind, 10)
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     noise = torch.stack([torch.rand(pixels.shape[1:], generator=g) * 2 - 1 for g in generators])
     with model.frozen(), torch.enable_grad():
         clean, truth = pixels.to(model.device) / 255, truth.to(model.device).clone()
-        forward = differentiable(model)
-
-        def classify(images: Tensor) -> Tensor:
-            return forward(normalise(images))
+        classify = differentiable(lambda images: model(inputs.showing(normalise(images))))
 
         def unnoticed(images: Tensor) -> Tensor:
             """Be wrong in all the detector's views, and make their logits agree."""
@@ -146,6 +158,8 @@ def attack_each(
     budget: int = 8,
     steps: int | None = None,
     seed: int = 0,
+    inputs: Extras | None = None,
+    batch_size: int | None = None,
     failures: list[str] | None = None,
 ) -> Iterator[Attacked]:
     """`attack`, a batch at a time. Unreadable photos are noted in `failures`, if given."""
@@ -153,34 +167,42 @@ def attack_each(
     check_count("budget (in levels of 255)", budget)
     if steps is not None:
         check_count("steps", steps)
-    sources, loaded = list_images(images), load(model)
-    preprocess = loaded.require_preprocess()
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    entries, loaded = list_images(images), load(model)
+    preprocess, extras = loaded.require_preprocess(), read_extras(inputs, len(entries))
 
-    def canvases() -> Iterator[_Canvas]:
-        for source in sources:
+    def canvases() -> Iterator[tuple[int, _Canvas]]:
+        for number, entry in enumerate(entries):
             with noting(failures):
-                yield _canvas(source, preprocess)
+                yield number, _canvas(entry.image, preprocess)
 
-    size = loaded.batch_size(loaded.blank_input(any_shape=True), 4)
-    for _, alike in groupby(canvases(), key=lambda canvas: canvas.pixels.shape):
-        for batch in chunks(alike, size):
-            pixels = torch.stack([canvas.pixels for canvas in batch])
-            before = loaded.predict(preprocess.normalise(pixels))
-            truth = before == before.amax(1, keepdim=True)
-            if loaded.task == MULTI_LABEL:
-                truth |= (before > 0) & (before > before.amin(1, keepdim=True))
-            changed = perturb(loaded, kind, pixels, truth, budget, steps, [seed] * len(batch))
-            after = loaded.predict(preprocess.normalise(changed)).argmax(1).tolist()
-            names = loaded.class_names(before.shape[1]).names
-            for i, canvas in enumerate(batch):
-                yield Attacked(
-                    canvas.source,
-                    canvas.photo,
-                    canvas.showing(changed[i], preprocess),
-                    names[int(before[i].argmax())],
-                    names[after[i]],
-                    not truth[i, after[i]],
-                )
+    def attacked(batch: list[tuple[int, _Canvas]]) -> list[Attacked]:
+        pixels = torch.stack([canvas.pixels for _, canvas in batch])
+        clean = Inputs(pixels, rows_of(extras, [number for number, _ in batch]))
+        before, readout, _ = loaded.infer(clean.showing(preprocess.normalise(pixels)))
+        readout.require_classes("an attack")
+        truth = before == before.amax(1, keepdim=True)
+        if readout.task != SINGLE_LABEL:
+            truth |= readout.predicted(before) & (before > before.amin(1, keepdim=True))
+        changed = perturb(loaded, kind, clean, truth, budget, steps, [seed] * len(batch))
+        after = loaded.infer(clean.showing(preprocess.normalise(changed))).columns.argmax(1)
+        return [
+            Attacked(
+                canvas.source,
+                canvas.photo,
+                canvas.showing(changed[i], preprocess),
+                readout.names[int(before[i].argmax())],
+                readout.names[int(after[i])],
+                not truth[i, after[i]],
+                clean[[i]].extras,
+            )
+            for i, (_, canvas) in enumerate(batch)
+        ]
+
+    size = batch_size or loaded.batch_size(loaded.blank_input(any_shape=True), 4)
+    for results in in_batches(attacked, canvases(), lambda _: size, lambda c: c[1].pixels.shape):
+        yield from results
 
 
 def attack(
@@ -191,6 +213,8 @@ def attack(
     budget: int = 8,
     steps: int | None = None,
     seed: int = 0,
+    inputs: Extras | None = None,
+    batch_size: int | None = None,
 ) -> list[Attacked]:
     """Change each photo so that the top class is no longer one that the model predicted.
 
@@ -199,5 +223,7 @@ def attack(
             detector.
         budget: The most that a pixel may change, in levels of 255. "cw" has no budget.
         steps: By default 10; 50 for "cw" and 30 for "adaptive".
+        inputs: The other arguments of the model's `forward`, with one row per image.
     """
-    return list(attack_each(model, images, kind, budget=budget, steps=steps, seed=seed))
+    options: dict[str, Any] = {"inputs": inputs, "batch_size": batch_size}
+    return list(attack_each(model, images, kind, budget=budget, steps=steps, seed=seed, **options))

@@ -13,8 +13,9 @@ from bicam.adversarial.detector import VERSION, Detector
 from bicam.adversarial.trials import CLEAN, JPEG, NOISE, Trial, Trials, split_attack
 from bicam.datasets import ClassMap, match_classes, open_dataset
 from bicam.errors import BicamError, check_choice, check_count, failing_as
-from bicam.explanation import model_layout
+from bicam.explanation import model_structure
 from bicam.files import PathLike
+from bicam.images import Inputs
 from bicam.models import Source, load
 from bicam.models.identity import identify
 from bicam.runs import Outcome, method_facts, outside, rows_of, run, storable
@@ -66,6 +67,7 @@ def benchmark(
     limit: int | None = None,
     class_map: ClassMap = None,
     seed: int = 0,
+    batch_size: int | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Benchmark:
     """Attack up to `limit` correct photos, and rank the successes against all the clean ones.
@@ -84,16 +86,17 @@ def benchmark(
     if not samples:
         raise BicamError(f"the chosen photos of {dataset} give nothing to attack")
     blank = loaded.blank_input()
-    labels = loaded.class_names(model_layout(loaded, blank, "bicam").classes)
+    readout = model_structure(loaded, Inputs(blank[None]), "bicam").readout
+    loaded, labels = loaded.as_classifier(readout, "an attack"), readout.labels
     matched = match_classes(
-        sorted({data.names[c] for s in samples for c in s.classes}), labels, class_map
+        sorted({data.names[c] for s in samples for c in s.classes}), labels, class_map, data.names
     )
     truths = {s.path: tuple(matched[data.names[c]] for c in s.classes) for s in samples}
-    job = Trials(loaded, len(labels.names), seed, loaded.batch_size(blank, 2))
+    job = Trials(loaded, len(labels.names), seed, batch_size or loaded.batch_size(blank, 2))
     settings = {
         "job": "attack",
         "features": VERSION,
-        **identify(loaded),
+        **identify(loaded).fields,
         **method_facts("bicam", {}),
         "task": loaded.task,
         "seed": seed,

@@ -1,8 +1,9 @@
 """`bicam.Detector`."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, final
 
 import torch
@@ -11,24 +12,32 @@ from torch import Tensor
 from bicam.adversarial.instability import instability
 from bicam.errors import BicamError, check_positive
 from bicam.files import PathLike, load_tensors, save_tensors
-from bicam.images import Images, batches, list_images
-from bicam.images.inputs import is_model_input
+from bicam.images import (
+    Batch,
+    Entry,
+    Extras,
+    Images,
+    Inputs,
+    Progress,
+    list_images,
+    read_extras,
+    rows_of,
+)
 from bicam.models import Model, Source, identity, load
 
 VERSION = 1
-Progress = Callable[[int, int], None] | None
 
 
 def _measured(
-    model: Model, images: Images, progress: Progress, failures: list[str] | None
+    model: Model, entries: Sequence[Entry], **options: Any
 ) -> Iterator[tuple[str | None, Tensor]]:
-    sources, done = list_images(images), 0
-    for batch in batches(sources, model.require_preprocess, model.batch_size, False, failures):
-        yield from zip(
-            (item.source for item in batch.items), instability(model, batch.inputs), strict=True
-        )
-        if progress:
-            progress(done := done + len(batch.items), len(sources))
+    """Each image's path and features. The `options` are those of `Model.each_batch`."""
+
+    def measure(batch: Batch) -> Iterator[tuple[str | None, Tensor]]:
+        sources = (item.source for item in batch.items)
+        return zip(sources, instability(model, batch.inputs), strict=True)
+
+    return chain.from_iterable(model.each_batch(measure, entries, **options))
 
 
 @final
@@ -55,7 +64,9 @@ class Detector:
         clean_images: Images,
         *,
         false_alarm_rate: float = 0.05,
-        progress: Progress = None,
+        inputs: Extras | None = None,
+        batch_size: int | None = None,
+        progress: Progress | None = None,
         failures: list[str] | None = None,
     ) -> "Detector":
         """Calibrate on a few hundred clean images, like those that it will see.
@@ -75,14 +86,26 @@ class Detector:
 
         check_enough(len(sources := list_images(clean_images)))
         loaded = load(model)
-        rows = [row for _, row in _measured(loaded, sources, progress, failures)]
+        extras = rows_of(read_extras(inputs, len(sources)), [0])
+        fitted_on = identity.identify(
+            loaded, Inputs(loaded.example(sources[0].image)[None], extras)
+        )
+        loaded = loaded.as_classifier(fitted_on.readout, "the detector")
+        measured = _measured(
+            loaded,
+            sources,
+            inputs=inputs,
+            batch_size=batch_size,
+            progress=progress,
+            failures=failures,
+        )
+        rows = [row for _, row in measured]
         check_enough(len(rows))
         clean = torch.stack(rows)
         if (clean.std(0) < 1e-3).all():
             raise BicamError("the calibration images are all alike: give varied ones")
-        given = next((image.shape for image in sources if is_model_input(image)), None)  # type: ignore[union-attr]
         mean, std = clean.mean(0), clean.std(0).clamp(min=1e-3)
-        detector = cls(loaded, mean, std, 0.0, false_alarm_rate, identity.identify(loaded, given))
+        detector = cls(loaded, mean, std, 0.0, false_alarm_rate, fitted_on.fields)
         # A new clean image exceeds the k-th lowest of n with a chance of 1 - k / (n + 1).
         rank = math.ceil((len(rows) + 1) * (1 - false_alarm_rate))
         return replace(detector, threshold=float(detector.combine(clean).kthvalue(rank).values))
@@ -90,34 +113,32 @@ class Detector:
     def combine(self, features: Tensor) -> Tensor:
         return ((features - self.mean) / self.std).mean(-1)
 
-    def scored(
-        self, images: Images, progress: Progress = None, failures: list[str] | None = None
-    ) -> Iterator[tuple[str | None, float]]:
-        """Each image's path and score, as they come."""
-        for source, features in _measured(self.model, images, progress, failures):
+    def scored(self, images: Images, **options: Any) -> Iterator[tuple[str | None, float]]:
+        """Each image's path and score, as they come. The `options` are as for `fit`."""
+        for source, features in _measured(self.model, list_images(images), **options):
             yield source, float(self.combine(features))
 
-    def score(self, images: Images) -> Tensor:
+    def score(self, images: Images, *, inputs: Extras | None = None) -> Tensor:
         """One number per image; higher is more suspicious. Clean images average 0."""
-        return torch.tensor([score for _, score in self.scored(images)])
+        return torch.tensor([score for _, score in self.scored(images, inputs=inputs)])
 
-    def flag(self, images: Images) -> Tensor:
-        return self.score(images) > self.threshold
+    def flag(self, images: Images, *, inputs: Extras | None = None) -> Tensor:
+        return self.score(images, inputs=inputs) > self.threshold
 
     def save(self, path: PathLike) -> None:
         fields = {"threshold": self.threshold, "false_alarm_rate": self.false_alarm_rate}
-        fields |= {"task": self.model.task, **self.fitted_on}  # type: ignore[dict-item]
+        fields |= {"task": self.model.stated_task, **self.fitted_on}  # type: ignore[dict-item]
         save_tensors(path, "detector", VERSION, {"mean": self.mean, "std": self.std}, fields)
 
     @classmethod
     def load(cls, path: PathLike, model: Source) -> "Detector":
         """Open a detector for the model that it was fitted on."""
         tensors, fields = load_tensors(path, "detector", VERSION)
-        loaded = load(model)
+        loaded = replace(load(model), stated_task=fields["task"])
         if other := identity.mismatch(fields, loaded):
             raise BicamError(f"{path} was fitted with {other}")
         return cls(
-            replace(loaded, task=fields["task"]),
+            loaded,
             tensors["mean"],
             tensors["std"],
             fields["threshold"],

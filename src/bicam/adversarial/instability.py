@@ -3,13 +3,21 @@
 An attack is fitted to one placement of the patches, and what a photo shows is not.
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.explanation import Question, traced
-from bicam.methods.bicam_plus import evidence_by_head
-from bicam.models import MULTI_LABEL, Model
+from bicam.images import Inputs
+from bicam.methods.bicam import tempered, terms
+from bicam.models import SINGLE_LABEL, Model
+from bicam.tracing import Pooling, Rules, Tracer
+
+# Saved detectors were fitted with these, so they stay as they are whatever `bicam+` does.
+TEMPERATURE, RIVALS, WINDOW = 2.0, 0.7, 2 / 3
+RULES = Rules(norms=True, gates=True, lengths=False)
 
 
 def views(inputs: Tensor) -> list[Tensor]:
@@ -25,21 +33,38 @@ def views(inputs: Tensor) -> list[Tensor]:
 
 def logit_distance(a: Tensor, b: Tensor, task: str) -> Tensor:
     """The log of the squared distance, relative to the logits' size."""
-    if task != MULTI_LABEL:
+    if task == SINGLE_LABEL:
         a, b = a - a.mean(1, keepdim=True), b - b.mean(1, keepdim=True)
     size = a.square().sum(1) + b.square().sum(1)
     return ((a - b).square().sum(1) / size.clamp(min=1e-20) + 1e-8).log()
 
 
-def instability(model: Model, inputs: Tensor) -> Tensor:
+def evidence_by_head(tracer: Tracer) -> Tensor:
+    """The patches' total evidence for the first class in each head, `[images, layers x heads]`."""
+    rows = tracer.structure.rows
+    trace = tracer.cut(tempered(rows, TEMPERATURE), tracer.structure.last_share(WINDOW), RULES)
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        totals = []
+        for layer, gradient in zip(trace.layers, gradients, strict=True):
+            each = terms(layer, gradient, rows)
+            if layer.site.windows == 1 and tracer.structure.pooling is not Pooling.MIXED:
+                each = each[..., layer.site.keys.placed]
+            totals.append(each.sum((2, 3)).unflatten(0, (len(trace.logits), -1)).sum(1))
+        return torch.cat(totals, dim=1)
+
+    return trace.maps(tracer.scores(trace.logits, RIVALS), read)[:, 0]
+
+
+def instability(model: Model, inputs: Inputs) -> Tensor:
     """`[images, 4]`: for each view, the change in the heads' evidence and in the logits."""
     evidence, original = traced(model, inputs, Question(), evidence_by_head)
     same_class = Question(target=original.classes[:, 0].tolist())
     found = []
-    for view in views(inputs):
-        moved, tracer = traced(model, view, same_class, evidence_by_head)
+    for view in views(inputs.pixels):
+        moved, tracer = traced(model, inputs.showing(view), same_class, evidence_by_head)
         found.append(
             (1 - torch.cosine_similarity(evidence, moved, eps=1e-20)).clamp(min=1e-6).log()
         )
-        found.append(logit_distance(original.logits, tracer.logits, model.task))
+        found.append(logit_distance(original.logits, tracer.logits, tracer.structure.readout.task))
     return torch.stack(found, dim=1).cpu()

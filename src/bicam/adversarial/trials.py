@@ -17,8 +17,8 @@ from torch import Tensor
 from bicam.adversarial.attacking import as_image, perturb, png
 from bicam.adversarial.instability import instability
 from bicam.explanation import explain
-from bicam.images import read_photo
-from bicam.models import Model, probabilities
+from bicam.images import Inputs
+from bicam.models import Model
 from bicam.runs import PROVENANCE, Job, Task, storable
 
 CLEAN, NOISE, JPEG = "clean", "noise", "jpeg"
@@ -70,7 +70,8 @@ class Trials(Job):
     )
 
     def read(self, trial: Trial) -> tuple[Trial, Tensor]:
-        return trial, self.model.require_preprocess().pixels(read_photo(trial.path))[0]
+        steps = self.model.require_preprocess()
+        return trial, steps.pixels(steps.read(trial.path))[0]
 
     def process(self, decoded: list[tuple[Trial, Tensor]]) -> list[dict[str, Any]]:
         groups = groupby(decoded, key=lambda entry: entry[0].version)
@@ -95,21 +96,18 @@ class Trials(Job):
         for row, trial in zip(truth, trials, strict=True):
             row[list(trial.truth)] = True
         kind, budget = split_attack(version)
-        return perturb(self.model, kind, pixels, truth, budget, None, seeds)
+        return perturb(self.model, kind, Inputs(pixels), truth, budget, None, seeds)
 
     def _rows(self, trials: tuple[Trial, ...], clean: tuple[Tensor, ...]) -> list[dict[str, Any]]:
         pixels = self._changed(trials, torch.stack(clean))
         inputs = self.model.require_preprocess().normalise(pixels)
         result = explain(self.model, inputs, method="bicam")
         halved = F.interpolate(inputs, scale_factor=0.5, mode="bilinear", antialias=True)
-        squeezed = self.model.predict(F.interpolate(halved, inputs.shape[2:], mode="bilinear"))
-        change = (
-            (probabilities(squeezed.cpu(), self.model.task) - result.probabilities).abs().sum(1)
-        )
-        features, attacked = (
-            instability(self.model, inputs),
-            trials[0].version not in (CLEAN, NOISE, JPEG),
-        )
+        restored = F.interpolate(halved, inputs.shape[2:], mode="bilinear")
+        squeezed = result.readout.probabilities(self.model.infer(Inputs(restored)).columns.cpu())
+        change = (squeezed - result.probabilities).abs().sum(1)
+        features = instability(self.model, Inputs(inputs))
+        attacked = trials[0].version not in (CLEAN, NOISE, JPEG)
         return [
             {
                 "wrong": int(result.classes[i]) not in trial.truth,

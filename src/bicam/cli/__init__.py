@@ -11,7 +11,7 @@ import typer
 
 from bicam.cli import adversarial, datasets, pictures
 from bicam.cli.output import complain
-from bicam.errors import BicamError, first_line
+from bicam.errors import BicamError, first_line, is_out_of_memory
 
 _STYLE: dict[str, Any] = {
     "add_completion": False,
@@ -50,11 +50,11 @@ def run(arguments: Sequence[str]) -> int:
             words[at] = "--ray=local"
     try:
         return build()(words, prog_name="bicam", standalone_mode=False) or 0
-    except (BicamError, OSError, MemoryError) as error:
+    except (BicamError, OSError) as error:
         complain(str(error) or first_line(error))
         return 1
     except Exception as error:
-        if type(error).__name__ == "OutOfMemoryError":  # torch's, which is not imported here.
+        if is_out_of_memory(error):
             complain(f"{first_line(error)} (try --dtype bfloat16, or --device cpu)")
             return 1
         if not hasattr(error, "format_message"):

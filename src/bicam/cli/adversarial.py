@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from bicam.cli.options import (
     AsJson,
+    BatchSize,
     ClassMap,
     ModelFlags,
     OneMethod,
@@ -18,8 +19,16 @@ from bicam.cli.options import (
     photo_slice,
     with_model,
 )
-from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
-from bicam.cli.reuse import say_reused
+from bicam.cli.output import (
+    progress_bar,
+    say,
+    say_json,
+    say_model,
+    say_reused,
+    say_skipped,
+    say_table,
+    status_after,
+)
 from bicam.files import check_output, save_records, unused_path
 
 Photos = Annotated[list[Path], Argument(metavar="IMAGE...", help="Files or folders.")]
@@ -39,6 +48,7 @@ def attack(
     steps: Annotated[int | None, Option(min=1, help="[default: 10, and 50 for cw]")] = None,
     method: OneMethod = "bicam+",
     seed: Seed = 0,
+    batch_size: BatchSize = None,
     as_json: AsJson = False,
 ) -> int:
     """Write images that change the prediction, and draw their maps beside the clean ones."""
@@ -49,14 +59,22 @@ def attack(
     from bicam.methods import parse_method
 
     name, settings = parse_method(method)
-    paths = list_images(images)
+    skipped: list[str] = []
+    paths = list_images(images, skipped)
     check_output(unused_path(output, "bicam", ".png"))
     model = flags.load()
     reports: list[dict[str, Any]] = []
     failures: list[str] = []
     with progress_bar("attacking") as progress:
         for result in attack_each(
-            model, paths, kind, budget=budget, steps=steps, seed=seed, failures=failures
+            model,
+            paths,
+            kind,
+            budget=budget,
+            steps=steps,
+            seed=seed,
+            batch_size=batch_size,
+            failures=failures,
         ):
             if not result.fooled:
                 failures.append(
@@ -80,6 +98,7 @@ def attack(
             )
             progress(len(reports) + len(failures), len(paths))
     say_model(model, as_json)
+    say_skipped(skipped, as_json)
     if as_json:
         say_json(reports)
     else:
@@ -98,21 +117,29 @@ def fit(
     output: Annotated[Path, Option("--output", "-o", help="The detector's .safetensors file.")],
     photos: PhotoRange = None,
     false_alarm_rate: Annotated[float, Option(help="The share of clean images to flag.")] = 0.05,
+    batch_size: BatchSize = None,
 ) -> int:
     """Calibrate a detector on a few hundred clean images."""
     from bicam.adversarial import Detector
     from bicam.images import list_images
 
-    paths = list_images(images)[photo_slice(photos)]
-    check_output(output, [*images, flags.weights, flags.labels])
+    skipped: list[str] = []
+    paths = list_images(images, skipped)[photo_slice(photos)]
+    check_output(output, [*images, flags.weights, flags.labels], "detector")
     model = flags.load()
     failures: list[str] = []
     with progress_bar("fitting") as progress:
         detector = Detector.fit(
-            model, paths, false_alarm_rate=false_alarm_rate, progress=progress, failures=failures
+            model,
+            paths,
+            false_alarm_rate=false_alarm_rate,
+            batch_size=batch_size,
+            progress=progress,
+            failures=failures,
         )
     detector.save(output)
     say_model(model)
+    say_skipped(skipped)
     say(
         f"threshold {detector.threshold:.3f} for {false_alarm_rate:.1%} false alarms, from "
         f"{len(paths) - len(failures)} images"
@@ -127,13 +154,15 @@ def score(
     images: Photos,
     detector: Annotated[Path, Option("--detector", "-d", help="From bicam detect fit.")],
     table: Table = None,
+    batch_size: BatchSize = None,
     as_json: AsJson = False,
 ) -> int:
     """Score images; higher is more suspicious."""
     from bicam.adversarial import Detector
     from bicam.images import list_images
 
-    paths = list_images(images)
+    skipped: list[str] = []
+    paths = list_images(images, skipped)
     check_outputs(table, None, [flags.labels])
     model = flags.load()
     screen = Detector.load(detector, model)
@@ -141,11 +170,14 @@ def score(
     with progress_bar("scoring") as progress:
         records = [
             {"image": source, "score": value, "flagged": value > screen.threshold}
-            for source, value in screen.scored(paths, progress, failures)
+            for source, value in screen.scored(
+                paths, batch_size=batch_size, progress=progress, failures=failures
+            )
         ]
     if table:
         save_records(table, records)
     say_model(model, as_json)
+    say_skipped(skipped, as_json)
     if as_json:
         say_json(records)
     else:
@@ -189,6 +221,7 @@ def benchmark(
     table: Table = None,
     plot: Annotated[Path | None, Option(help="Draw the ROC curves to this file.")] = None,
     seed: Seed = 0,
+    batch_size: BatchSize = None,
     as_json: AsJson = False,
 ) -> int:
     """Attack a dataset's photos, and measure how well each score tells them from clean ones."""
@@ -210,6 +243,7 @@ def benchmark(
             limit=limit,
             class_map=class_map,
             seed=seed,
+            batch_size=batch_size,
             progress=progress,
         )
     if table:

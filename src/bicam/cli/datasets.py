@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from bicam.cli.options import (
     AsJson,
+    BatchSize,
     ClassMap,
     Methods,
     ModelFlags,
@@ -22,8 +23,15 @@ from bicam.cli.options import (
     photo_slice,
     with_model,
 )
-from bicam.cli.output import progress_bar, say, say_json, say_model, say_table, status_after
-from bicam.cli.reuse import say_reused
+from bicam.cli.output import (
+    progress_bar,
+    say,
+    say_json,
+    say_model,
+    say_reused,
+    say_table,
+    status_after,
+)
 from bicam.errors import BicamError, check_choice
 
 
@@ -41,14 +49,18 @@ def scan(
     method: OneMethod = "bicam+",
     class_map: ClassMap = None,
     truth: Annotated[
-        bool, Option(help="Take true classes from folder names or the label column.")
+        bool, Option(help="Take true classes or values from folder names or the label column.")
     ] = True,
+    target: Annotated[
+        str | None, Option("--class", "-c", help="Which output, of a regression with several.")
+    ] = None,
     report: Annotated[
-        Path | None, Option(help="Write an HTML report of the most confident mistakes.")
+        Path | None, Option(help="Write an HTML report of the worst mistakes.")
     ] = None,
     mean_maps: Annotated[
         Path | None, Option(help="Draw each class's mean map to this file.")
     ] = None,
+    batch_size: BatchSize = None,
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> int:
@@ -71,6 +83,8 @@ def scan(
             method=method,
             class_map=class_map,
             truth=truth,
+            target=target,
+            batch_size=batch_size,
             ray=ray,
             progress=progress,
         )
@@ -79,17 +93,28 @@ def scan(
     if mean_maps and summary["images"]:
         save_figure(run.plot_mean_maps(), mean_maps)
         written.append(mean_maps)
-    if report and summary["mistakes"]:
+    if report and (summary.get("mistakes") or summary.get("largest_errors")):
         with progress_bar("reporting") as progress:
             run.report(model, report, progress=progress)
         written.append(report)
-    say_model(model, as_json)
+    say_model(model, as_json, run.settings["task"])
     total = summary["images"] + len(summary["failed"])
     say_reused(f"{run.reused} of {total} rows", run.skipped, as_json)
     if as_json:
         say_json(summary | {"reused": run.reused, "skipped": run.skipped, "written": written})
         return status_after(summary["failed"])
     say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
+    if "mean_value" in summary:
+        _say_values(summary)
+    else:
+        _say_classes(summary)
+    if report and report not in written:
+        say("no mistakes, so no report")
+    say(f"wrote {', '.join(map(str, written))}")
+    return status_after(summary["failed"])
+
+
+def _say_classes(summary: dict[str, Any]) -> None:
     if summary["labelled"]:
         say(
             f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy "
@@ -99,10 +124,16 @@ def scan(
         say("no true classes: no label or folder name is one of the model's (see --class-map)")
     for mix in summary["confusions"]:
         say(f"  {mix['count']} x {mix['true']} -> {mix['predicted']}")
-    if report and report not in written:
-        say("no mistakes, so no report")
-    say(f"wrote {', '.join(map(str, written))}")
-    return status_after(summary["failed"])
+
+
+def _say_values(summary: dict[str, Any]) -> None:
+    if summary["images"]:
+        say(f"{summary['output']}: mean {summary['mean_value']:.4g}")
+    if not summary["labelled"]:
+        return say("no true values: give a list with the columns path and label")
+    say(f"{summary['labelled']} labelled: mean absolute error {summary['mean_absolute_error']:.4g}")
+    for row in summary["largest_errors"]:
+        say(f"  {row['value']:.4g} for {row['true_value']:.4g}: {row['path']}")
 
 
 @with_model
@@ -145,6 +176,7 @@ def evaluate(
     table: Table = None,
     plot: Annotated[Path | None, Option(help="Draw the faithfulness curves to this file.")] = None,
     seed: Seed = 0,
+    batch_size: BatchSize = None,
     ray: Ray = None,
     as_json: AsJson = False,
 ) -> int:
@@ -173,6 +205,7 @@ def evaluate(
             class_map=class_map,
             seed=seed,
             output=output or (lambda digest: Path("runs", f"evaluate-{digest}")),
+            batch_size=batch_size,
             ray=ray,
             progress=progress,
         )
@@ -254,7 +287,7 @@ def train(
             seed=seed,
             progress=progress,
         )
-    say_model(replace(model, task=report["task"]), as_json)
+    say_model(model, as_json, report["task"])
     stages = [f"{count} {stage} epochs" for stage, count in report["reused_epochs"].items()]
     say_reused(", ".join(stages) or "0 epochs", report["skipped"], as_json)
     if as_json:

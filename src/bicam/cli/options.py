@@ -20,6 +20,9 @@ DEFAULT_MODEL = "google/vit-base-patch16-224"
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(min=0, help="The seed of everything random.")]
+BatchSize = Annotated[
+    int | None, Option(min=1, help="Images per pass. [default: to suit the device and the method]")
+]
 OneMethod = Annotated[str, Option(help="A method, with any settings, as in bicam:layers=4.")]
 Methods = Annotated[
     list[str] | None,
@@ -64,7 +67,10 @@ class ModelFlags:
         str | None, Option(help="Which weights, in a file with several, such as model_ema.")
     ] = None
     labels: Annotated[Path | None, Option(help="Class names: one a line, or JSON.")] = None
-    task: Annotated[str | None, Option(help="single-label or multi-label.")] = None
+    task: Annotated[str | None, Option(help="single-label, multi-label or regression.")] = None
+    output_key: Annotated[
+        str | None, Option(help="The key or index to explain, of what the model returns.")
+    ] = None
     size: Annotated[
         str | None, Option(help="Resize the shorter side to N, or the photo to HxW.")
     ] = None
@@ -95,6 +101,7 @@ class ModelFlags:
             headless=headless,
             revision=self.revision,
             weights_key=self.weights_key,
+            output=int(key) if (key := self.output_key) and re.fullmatch(r"-?\d+", key) else key,
         )
         if model.preprocess is None and changes.keys() >= {"size", "mean", "std"}:
             steps = Preprocess(**changes)

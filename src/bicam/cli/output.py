@@ -22,12 +22,29 @@ def say_json(content: Any) -> None:
     print(json.dumps(content, indent=1, default=str))
 
 
-def say_model(model: Any, as_json: bool = False) -> None:
-    """With JSON output this goes to the error stream, so that the JSON stands alone."""
+def say_model(model: Any, as_json: bool = False, task: str | None = None) -> None:
+    """`task` is the one that running the model showed."""
     lines = (
-        f"model: {model.name} ({model.task}, on {model.device})",
+        f"model: {model.name} ({task or model.task}, on {model.device})",
         f"preprocessing: {model.preprocess}",
     )
+    _say_beside(lines, as_json)
+
+
+def say_reused(amount: str, skipped: Sequence[str], as_json: bool) -> None:
+    _say_beside([f"reused {amount}"], as_json)
+    say_skipped(skipped, as_json)
+
+
+def say_skipped(skipped: Sequence[str], as_json: bool = False) -> None:
+    if skipped:
+        lines = [f"skipped {len(skipped)} {'file' if len(skipped) == 1 else 'files'}:"]
+        lines += [f"  {entry}" for entry in skipped[:10]]
+        _say_beside(lines + [f"  and {len(skipped) - 10} more"] * (len(skipped) > 10), as_json)
+
+
+def _say_beside(lines: Iterable[str], as_json: bool) -> None:
+    """With JSON output these go to the error stream, so that the JSON stands alone."""
     print(*map(printable, lines), sep="\n", file=sys.stderr if as_json else sys.stdout)
 
 

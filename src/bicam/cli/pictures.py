@@ -1,13 +1,15 @@
 """`bicam explain` and `bicam view`."""
 
+from collections import deque
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from bicam import SAMPLE
-from bicam.cli.options import AsJson, Methods, ModelFlags, OneMethod, with_model
-from bicam.cli.output import progress_bar, say, say_json, say_model, status_after
+from bicam.cli.options import AsJson, BatchSize, Methods, ModelFlags, OneMethod, with_model
+from bicam.cli.output import progress_bar, say, say_json, say_model, say_skipped, status_after
 from bicam.errors import BicamError
 from bicam.files import check_output, unused_path
 
@@ -45,18 +47,20 @@ def explain(
             "file.",
         ),
     ] = Path(),
+    batch_size: BatchSize = None,
     as_json: AsJson = False,
 ) -> int:
     """Draw what helps (red) and what hurts (blue) a class."""
     from bicam.drawing import figure_format, save_figure
     from bicam.explanation import Explanation, Question, explain_batch
     from bicam.explanation.plotting import plot
-    from bicam.images import batches, list_images
-    from bicam.methods import DEFAULT, parse_method
+    from bicam.images import Batch, list_images
+    from bicam.methods import DEFAULT, find_method, parse_method
+    from bicam.models import REGRESSION
 
     parsed = [parse_method(method) for method in methods or [DEFAULT]]
-    paths = list_images(images or [SAMPLE])
-    top = 2 if not (images or classes or top or versus) else top  # The sample has two objects.
+    skipped: list[str] = []
+    paths = list_images(images or [SAMPLE], skipped)
     question = Question.of(1, None, classes[0] if classes == ["all"] else classes, top, versus)
     one_file = output.suffix[1:].isalpha() and not output.is_dir()
     saving = one_file and output.suffix.lower() == ".safetensors"
@@ -66,60 +70,71 @@ def explain(
         figure_format(output)
         if len(paths) * len(classes or range(top or 1)) * len(parsed) > MAX_PANELS:
             raise BicamError(f"one figure holds at most {MAX_PANELS} maps: give -o a folder")
-    check_output(
-        output if one_file else unused_path(output, "bicam", ".png"), [*paths, flags.weights]
-    )
+    read = [*(entry.image for entry in paths), flags.weights]
+    kind = "explanation" if saving else "figure"
+    check_output(output if one_file else unused_path(output, "bicam", ".png"), read, kind)
     model = flags.load()
+    if not (images or classes or top or versus) and len(model.labels or ()) > 2:
+        top = None if model.task == REGRESSION else 2  # The sample has two objects.
+        question = Question(top=top)
 
     limit = MAX_PANELS if classes != ["all"] else 12
-    kept: list[list[Explanation]] = []
     reports: list[dict[str, Any]] = []
     failures: list[str] = []
-    with progress_bar("explaining") as progress:
-        for batch in batches(
-            paths,
-            model.require_preprocess,
-            lambda image: model.batch_size(image, 4),
-            failures=failures,
-        ):
-            asked = question.repeated(len(batch.items))
-            results = [explain_batch(model, batch, asked, *method) for method in parsed]
-            if one_file:
-                kept.append(results)
-            for number, item in enumerate(batch.items):
-                each, path = [result[number] for result in results], output
-                if not one_file:
-                    path = unused_path(output, f"{Path(item.source or '').stem[:80]}-bicam", ".png")
-                    save_figure(plot(each, limit), path)
-                reports.append(_report(each, path, as_json))
-                progress(len(reports) + len(failures), len(paths))
-    if kept:
-        joined = [Explanation.join(parts) for parts in zip(*kept, strict=True)]
-        joined[0].save(output) if saving else save_figure(plot(joined, limit), output)
 
-    if as_json:
-        say_json(
-            {
-                "model": model.name,
-                "task": model.task,
-                "preprocessing": model.preprocess,
-                "images": reports,
-                "failed": failures,
-            }
+    def explained(batch: Batch) -> list[Explanation]:
+        """One result per method. Each image is reported, and drawn if it gets its own figure."""
+        asked = question.about([0] * len(batch.items))
+        results = [explain_batch(model, batch, asked, *method) for method in parsed]
+        for number, item in enumerate(batch.items):
+            each, path = [result[number] for result in results], output
+            if not one_file:
+                path = unused_path(output, f"{Path(item.source or '').stem[:80]}-bicam", ".png")
+                save_figure(plot(each, limit), path)
+            reports.append(_report(each, path, as_json))
+        return results
+
+    with progress_bar("explaining") as progress:
+        batches = model.each_batch(
+            explained,
+            paths,
+            batch_size=batch_size,
+            memory=max(find_method(name).cost(given).memory for name, given in parsed),
+            small=True,
+            failures=failures,
+            progress=progress,
         )
+        if not one_file:
+            deque(batches, maxlen=0)  # Nothing is kept.
+        elif first := next(batches, None):
+            results = chain([first], batches)
+            if saving:
+                Explanation.join((one for (one,) in results), len(paths)).save(output)
+            else:
+                joined = [
+                    Explanation.join(parts, len(paths)) for parts in zip(*results, strict=True)
+                ]
+                save_figure(plot(joined, limit), output)
+
+    task = reports[0]["task"] if reports else model.task
+    if as_json:
+        about = {"model": model.name, "task": task, "preprocessing": model.preprocess}
+        say_json(about | {"images": reports, "failed": failures, "skipped": skipped})
     elif reports:
-        say_model(model)
+        say_model(model, task=task)
         for report in reports:
             _say_report(report)
+    say_skipped(skipped, as_json)
     return status_after(failures)
 
 
 def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[str, Any]:
     first = results[0]
-    chances = first.probabilities[0]
+    readout, shown = first.readout, first.readout.shown(first.logits)[0]
+    number = "value" if readout.shows_values else "probability"
 
     def entry(index: int) -> dict[str, Any]:
-        return {"class": index, "label": first.names[index], "probability": float(chances[index])}
+        return {"class": index, "label": first.names[index], number: float(shown[index])}
 
     maps = [
         entry(index)
@@ -137,8 +152,17 @@ def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[s
         )
         if in_full or column < 12
     ]
-    best = chances.topk(min(5, len(chances))).indices.tolist()
-    return {"image": first.sources[0], "top": [*map(entry, best)], "maps": maps, "output": output}
+    best = shown.topk(min(5, len(shown))).indices.tolist()
+    if readout.shows_values:
+        best = first.classes[0, :12].tolist()
+    top = [*map(entry, best)]
+    return {
+        "image": first.sources[0],
+        "task": first.task,
+        "top": top,
+        "maps": maps,
+        "output": output,
+    }
 
 
 def _say_report(report: dict[str, Any]) -> None:
@@ -147,7 +171,10 @@ def _say_report(report: dict[str, Any]) -> None:
     say()
     say(report["image"])
     for entry in report["top"]:
-        say(f"  {entry['probability']:6.1%}  {short(entry['label'], 40)} ({entry['class']})")
+        if "value" in entry:
+            say(f"  {short(entry['label'], 40)} = {entry['value']:.4g}")
+        else:
+            say(f"  {entry['probability']:6.1%}  {short(entry['label'], 40)} ({entry['class']})")
     for entry in report["maps"]:
         versus = "" if entry["versus"] is None else f" versus class {entry['versus']}"
         pnr = "" if entry["pnr"] is None else f", PNR {entry['pnr']:.3g}"
@@ -166,21 +193,32 @@ def view(
         Path | None, Option("--output", "-o", help="The HTML file. [default: report.html]")
     ] = None,
     method: OneMethod = "bicam+",
+    batch_size: BatchSize = None,
 ) -> int:
     """Write an interactive report of every class's map."""
     from bicam.images import list_images
     from bicam.viewer import check_page, view
 
-    paths = list_images(images or [SAMPLE])
+    skipped: list[str] = []
+    paths = list_images(images or [SAMPLE], skipped)
     output = output or unused_path(Path(), "report", ".html")
     check_page(output)
     model = flags.load()
     failures: list[str] = []
     try:
         with progress_bar("explaining") as progress:
-            view(model, paths, output, method=method, progress=progress, failures=failures)
+            report = view(
+                model,
+                paths,
+                output,
+                method=method,
+                batch_size=batch_size,
+                progress=progress,
+                failures=failures,
+            )
     finally:
         status = status_after(failures)
-    say_model(model)
+    say_model(model, task=report.task)
+    say_skipped(skipped)
     say(f"wrote {output}")
     return status

@@ -1,6 +1,8 @@
 """What is evaluated: a photo with one target class, and perhaps a rival."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import final
 
 import numpy as np
@@ -20,9 +22,11 @@ class Case:
     target: int
     rival: int | None = None
 
-    def load(self) -> tuple[Image.Image, Image.Image | None]:
+    def load(
+        self, read: Callable[[Path], Image.Image] = read_photo
+    ) -> tuple[Image.Image, Image.Image | None]:
         """The photo, and its regions as the channels target, rival and void of one image."""
-        photos = [read_photo(sample.path) for sample in self.samples]
+        photos = [read(sample.path) for sample in self.samples]
         if self.samples[0].regions is None:
             return _in_a_row(photos, Image.Resampling.BILINEAR), None
         regions = [self._regions(sample) for sample in self.samples]

@@ -8,7 +8,7 @@ from typing import Any
 
 from bicam.errors import BicamError
 from bicam.files import PathLike, is_path, read_json
-from bicam.files.tables import read_table, whole_number
+from bicam.files.tables import read_table, title, whole_number
 from bicam.labels import Labels
 
 ClassMap = PathLike | Mapping[str, Any] | None
@@ -17,11 +17,11 @@ HOW_TO_MAP = (
 )
 
 
-def read_image_list(path: PathLike) -> dict[Path, str | None]:
-    """From the columns `path` and, optionally, `label`. Paths are relative to the file."""
+def read_image_list(path: PathLike, column: str = "label") -> dict[Path, str | None]:
+    """From the columns `path` and, optionally, `column`. Paths are relative to the file."""
     folder = Path(path).resolve().parent
     images: dict[Path, str | None] = {}
-    for line, (name, label) in read_table(path, "path", optional=("label",)):
+    for line, (name, label) in read_table(path, "path", optional=(title(column),)):
         if not name:
             raise BicamError(f"line {line} of {path} has no path")
         if "\\" in name and not os.path.lexists(os.path.join(folder, name)):

@@ -2,16 +2,19 @@
 
 from bicam.drawing.curves import Chart, draw_curves
 from bicam.drawing.figures import Picture, encode, figure_format, save_figure
-from bicam.drawing.maps import Panel, Row, draw_maps
+from bicam.drawing.maps import Panel, Row, Style, draw_maps, draw_panel, overlay
 
 __all__ = [
     "Chart",
     "Panel",
     "Picture",
     "Row",
+    "Style",
     "draw_curves",
     "draw_maps",
+    "draw_panel",
     "encode",
     "figure_format",
+    "overlay",
     "save_figure",
 ]

@@ -1,16 +1,21 @@
 """Maps over their photos: red helps and blue hurts."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from PIL import Image
 
 from bicam import palette
 from bicam.drawing.figures import FAINT, INK, PLAIN, Picture
-from bicam.errors import printable
+from bicam.errors import BicamError, check_share, printable
 from bicam.images import Geometry
 
 _WIDTH, _GAP, _ABOVE, _BELOW = 2.9, 0.16, 0.56, 0.46  # inches
@@ -32,18 +37,37 @@ class Row(NamedTuple):
     panels: Sequence[Panel]
 
 
-def tint(grey: np.ndarray, strength: np.ndarray, signed: bool) -> np.ndarray:
-    """Colour a grey picture by values in [-1, 1]."""
-    warm = palette.HELPS if signed else palette.UNSIGNED
-    colour = np.where(strength[..., None] >= 0, warm, palette.HURTS) / 255
-    alpha = palette.OPACITY * np.minimum(np.abs(strength), 1)[..., None]
-    return grey[..., None] * (1 - alpha) + colour * alpha
+@dataclass(frozen=True)
+class Style:
+    """A Matplotlib colour map in place of red and blue, and the opacity of the strongest values."""
+
+    cmap: str | Colormap | None = None
+    opacity: float = palette.OPACITY
+
+    def __post_init__(self) -> None:
+        check_share("opacity", self.opacity)
+        if not isinstance(self.cmap, Colormap | None) and self.cmap not in colormaps:
+            raise BicamError(f"Matplotlib has no colour map {self.cmap!r}")
+
+    def tint(self, grey: np.ndarray, strength: np.ndarray, signed: bool) -> np.ndarray:
+        """Colour a grey picture by values in [-1, 1]."""
+        strength = strength.clip(-1, 1)
+        if self.cmap is None:
+            warm = palette.HELPS if signed else palette.UNSIGNED
+            colour = np.where(strength[..., None] >= 0, warm, palette.HURTS) / 255
+        else:
+            colour = colormaps.get_cmap(self.cmap)((strength + 1) / 2 if signed else strength)
+        alpha = self.opacity * np.abs(strength)[..., None]
+        return grey[..., None] * (1 - alpha) + colour[..., :3] * alpha
 
 
-def draw_maps(rows: Sequence[Row], note: str = "", photos: bool = True) -> Figure:
+def draw_maps(
+    rows: Sequence[Row], note: str = "", photos: bool = True, style: Style | None = None
+) -> Figure:
     """Each row's photo, followed by its panels."""
+    style = style or Style()
     longest = max(len(row.panels) for row in rows)
-    columns = -(-longest // -(-longest // _PER_LINE))
+    columns = math.ceil(longest / math.ceil(longest / _PER_LINE))
     lines = [(row, start) for row in rows for start in range(0, len(row.panels), columns)]
     shapes = [row.photo.shape[0] / row.photo.shape[1] for row, _ in lines]
     heights = [_WIDTH * min(max(shape, 0.2), 1.4) for shape in shapes]
@@ -62,12 +86,8 @@ def draw_maps(rows: Sequence[Row], note: str = "", photos: bool = True) -> Figur
         if photos and start == 0:
             _show(axes(0, top, tall), row.photo, "", row.title)
         for column, panel in enumerate(row.panels[start : start + columns], photos):
-            limit = panel.limit or palette.colour_limit(panel.values)
-            # Some unsigned maps sit on a large constant, so their scale starts at their minimum.
-            floor = 0.0 if panel.signed or (low := float(panel.values.min())) >= limit else low
-            scaled = panel._replace(values=(panel.values - floor) / (limit - floor))
-            _overlay(axes(column, top, tall), row.photo, scaled)
-            _colour_bar(axes(column, top + tall + 0.07, 0.09), floor, limit, panel.signed)
+            draw_panel(axes(column, top, tall), row.photo, panel, style)
+            _colour_bar(axes(column, top + tall + 0.07, 0.09), *_scale(panel), panel.signed, style)
         top += tall + _ABOVE + _BELOW
     figure.text(_GAP / width, 0.1 / height, note, color=FAINT, size=9, **PLAIN)
     return figure
@@ -91,13 +111,35 @@ def _show(axes: Axes, picture: np.ndarray, title: str, subtitle: str) -> None:
     )
 
 
-def _overlay(axes: Axes, photo: np.ndarray, panel: Panel) -> None:
-    height, width = photo.shape[:2]
-    black, white = palette.GREY
-    grey = black + (white - black) * (photo @ np.array([0.299, 0.587, 0.114]) / 255)
-    strength = panel.geometry.project(panel.values, (height, width))
-    _show(axes, tint(grey, strength, panel.signed), panel.title, panel.subtitle)
+def _scale(panel: Panel) -> tuple[float, float]:
+    """The values that get no colour and full colour.
 
+    Some unsigned maps sit on a large constant, so their scale starts at their minimum.
+    """
+    limit, lowest = panel.limit or palette.colour_limit(panel.values), float(panel.values.min())
+    return 0.0 if panel.signed or lowest >= limit else lowest, limit
+
+
+def _tinted(photo: np.ndarray, panel: Panel, style: Style) -> np.ndarray:
+    (black, white), (floor, limit) = palette.GREY, _scale(panel)
+    grey = black + (white - black) * (photo @ np.array([0.299, 0.587, 0.114]) / 255)
+    strength = panel.geometry.project((panel.values - floor) / (limit - floor), photo.shape[:2])
+    return style.tint(grey, strength, panel.signed)
+
+
+def overlay(photo: np.ndarray, panel: Panel, style: Style) -> Image.Image:
+    """The map over its photo, at the photo's own size. What the model never saw is hatched."""
+    picture = _tinted(photo, panel, style)
+    unseen = panel.geometry.project(np.ones((1, 1), np.float32), photo.shape[:2]) == 0
+    on_a_line = np.indices(unseen.shape).sum(0) % 8 == 0
+    picture[unseen] = 0.45 * picture[unseen] + 0.55 * np.where(on_a_line, 0.4, 1)[unseen, None]
+    image = Image.fromarray((255 * picture).round().astype(np.uint8))
+    return image.resize(panel.geometry.size[::-1], Image.Resampling.BICUBIC)
+
+
+def draw_panel(axes: Axes, photo: np.ndarray, panel: Panel, style: Style) -> None:
+    height, width = photo.shape[:2]
+    _show(axes, _tinted(photo, panel, style), panel.title, panel.subtitle)
     scale = np.divide((height, width), panel.geometry.size)
     top, left, tall, wide = np.multiply(panel.geometry.seen, np.tile(scale, 2))
     unseen = [
@@ -108,13 +150,13 @@ def _overlay(axes: Axes, photo: np.ndarray, panel: Panel) -> None:
     ]
     for x, y, across, down in unseen:
         if min(across, down) > 0.5:
-            style = {"fc": (1, 1, 1, 0.55), "ec": (0.4, 0.4, 0.4, 0.5), "hatch": "////", "lw": 0}
-            axes.add_patch(Rectangle((x, y), across, down, **style))  # type: ignore[arg-type]
+            look = {"fc": (1, 1, 1, 0.55), "ec": (0.4, 0.4, 0.4, 0.5), "hatch": "////", "lw": 0}
+            axes.add_patch(Rectangle((x, y), across, down, **look))  # type: ignore[arg-type]
 
 
-def _colour_bar(axes: Axes, floor: float, limit: float, signed: bool) -> None:
+def _colour_bar(axes: Axes, floor: float, limit: float, signed: bool, style: Style) -> None:
     strength = np.linspace(-signed, 1, 129)[None]
-    bar = tint(np.full_like(strength, palette.GREY[1]), strength, signed)
+    bar = style.tint(np.full_like(strength, palette.GREY[1]), strength, signed)
     axes.imshow(bar, aspect="auto")
     axes.set_axis_off()
     marks = (

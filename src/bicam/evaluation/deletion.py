@@ -2,39 +2,69 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, final
+from typing import TYPE_CHECKING, Any, final
 
 import torch
 from torch import Tensor
 
 from bicam.errors import BicamError, check_choice, check_count
-from bicam.evaluation.maps import Maps, values_of
+from bicam.evaluation.maps import Maps, check_same_images, values_of
 from bicam.explanation import Explanation, Question
-from bicam.images import Images, batches, chunks, list_images
-from bicam.models import MULTI_LABEL, Model, Source, load, probabilities
+from bicam.explanation.occluding import FILLS, Occluder, Occlusion
+from bicam.images import Batch, Extras, Geometry, Images, list_images
+from bicam.models import REGRESSION, Readout, Source, load
 
-FILLS = ("zero", "black", "blur")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 MEASURES = ("probability", "accuracy", "logit")
+"""Of a class. A regression has "value" and, as another name for it, "logit"."""
+ORDERS = {
+    "mif": "Most important first (lower is better)",
+    "lif": "Least important first (higher is better)",
+}
+Curves = dict[str, Tensor]
 
 
 @final
 @dataclass(frozen=True)
 class Faithfulness:
-    """`lif` and `mif` hold, per measure, the curves `[images, classes, steps + 1]`."""
+    """`lif` and `mif` hold, per measure, the curves `[images, classes, steps + 1]`.
+
+    The first measure is the default: the probability, or else the value.
+    """
 
     fractions: Tensor
-    lif: dict[str, Tensor]
-    mif: dict[str, Tensor]
+    lif: Curves
+    mif: Curves
 
-    def areas(self, measure: str = "probability") -> tuple[Tensor, Tensor]:
+    def _measure(self, measure: str | None) -> str:
+        check_choice("measure", measure := measure or next(iter(self.lif)), self.lif)
+        return measure
+
+    def areas(self, measure: str | None = None) -> tuple[Tensor, Tensor]:
         """The areas under LIF and under MIF, each `[images, classes]`."""
-        check_choice("measure", measure, MEASURES)
+        measure = self._measure(measure)
         lif, mif = (torch.trapezoid(c[measure], self.fractions) for c in (self.lif, self.mif))
         return lif, mif
 
-    def score(self, measure: str = "probability") -> Tensor:
+    def score(self, measure: str | None = None) -> Tensor:
         lif, mif = self.areas(measure)
         return lif - mif
+
+    def plot(self, measure: str | None = None) -> "Figure":
+        """The two curves, averaged over the images and classes. A faithful map keeps them apart."""
+        from bicam.drawing import Chart, draw_curves
+
+        measure = self._measure(measure)
+        lines = {
+            name: (self.fractions.numpy(), curves[measure].mean((0, 1)).numpy())
+            for name, curves in (("reddest removed first", self.mif), ("bluest first", self.lif))
+        }
+        scores = self.score(measure)
+        title = f"Area between: {scores.mean():.3g}"
+        title += f" (mean of {scores.numel()} maps)" if scores.numel() > 1 else ""
+        return draw_curves([Chart(title, "share removed", measure, lines)])
 
 
 def faithfulness(
@@ -43,45 +73,64 @@ def faithfulness(
     maps: Maps,
     *,
     target: Any = None,
+    inputs: Extras | None = None,
     steps: int | None = None,
     fill: str = "zero",
     seed: int = 0,
+    batch_size: int | None = None,
 ) -> Faithfulness:
-    """Follow each class's probability, accuracy and logit while its map's cells are removed.
+    """Follow each explained score while its map's cells are removed.
+
+    With `versus`, the logit is the difference of the two, and the probability that of the first
+    class among the two.
 
     Args:
-        maps: An `Explanation`, or maps on any grid over the model's input, pixels included.
+        maps: An `Explanation` of these images, or maps on any grid over the model's input.
         target: For a tensor of maps, one class or one per image; by default the predicted one.
+        inputs: The other arguments of the model's `forward`, with one row per image.
         steps: How many equal shares to remove in turn; by default one cell at a time.
         fill: "zero" (after normalisation), "black", or "blur" (a heavily blurred copy).
         seed: Breaks ties.
+        batch_size: Images per pass.
     """
     check_choice("fill", fill, FILLS)
-    loaded, sources, values = load(model), list_images(images), values_of(maps)
-    explained = isinstance(maps, Explanation)
-    if len(values) != len(sources):
-        raise BicamError(f"there are maps for {len(values)} images, but {len(sources)} images")
-    if values.shape[1] > 1 and (target is not None or not explained):
+    loaded, entries, values = load(model), list_images(images), values_of(maps)
+    explanation = maps if isinstance(maps, Explanation) else None
+    if len(values) != len(entries):
+        raise BicamError(f"there are maps for {len(values)} images, but {len(entries)} images")
+    if values.shape[1] > 1 and (target is not None or not explanation):
         raise BicamError("give one map per image, or an Explanation, which knows its classes")
     if steps is not None:
         check_count("steps", steps, least=2)
     cells = values[0, 0].numel()
     counts = torch.linspace(0, cells, min(steps or cells, cells) + 1).round()
-    question = Question.of(len(sources), target, None, None, None)
-    extent = maps.geometry[0].extent if isinstance(maps, Explanation) else (1.0, 1.0)
+    question = Question.of(len(entries), target, None, None, None)
 
-    found, done = [], 0
-    for batch in batches(sources, loaded.require_preprocess, loaded.batch_size, small=False):
-        part = slice(done, done := done + len(batch.items))
-        inputs = batch.inputs.to(loaded.device)
-        clean = loaded.predict(inputs)
-        if isinstance(maps, Explanation) and target is None:
-            classes = maps.classes[part].to(clean.device)
+    def curves_of(batch: Batch) -> Curves:
+        part = slice(batch.numbers[0], batch.numbers[-1] + 1)
+        if explanation:
+            check_same_images(explanation[part], batch, loaded)
+        occluder = Occluder(loaded, batch.inputs, fill, batch_size)
+        clean, readout, _ = loaded.infer(occluder.inputs)
+        if explanation and explanation.logits.shape[1] != clean.shape[1]:
+            raise BicamError(f"the explanation is of a model with other outputs than {loaded.name}")
+        if explanation and target is None:
+            classes = explanation.classes[part].to(clean.device)
         else:
-            classes, _ = question[part].choose(clean, loaded.class_names(clean.shape[1]))
-        ranks = _ranks(values[part], seed).to(inputs.device)
-        found.append(_curves(loaded, inputs, clean, classes, ranks, counts, fill, extent).cpu())
-    lif, mif = (dict(zip(MEASURES, c.unbind(-1), strict=True)) for c in torch.cat(found).unbind(2))
+            classes, _ = question.about(batch.numbers).choose(clean, readout)
+        if classes.shape[1] != values.shape[1]:
+            raise BicamError("the model has several values: give the target that the maps are of")
+        versus = None if not explanation or explanation.versus is None else explanation.versus[part]
+        geometry = explanation.geometry[part.start] if explanation else Geometry.whole(1, 1)
+        scorer = _Scorer(readout, classes, versus)
+        return _curves(occluder, scorer, clean, _ranks(values[part], seed), counts, geometry)
+
+    small = explanation is not None
+    found = list(
+        loaded.each_batch(curves_of, entries, inputs=inputs, batch_size=batch_size, small=small)
+    )
+    both = {name: torch.cat([curves[name] for curves in found]) for name in found[0]}
+    lif, mif = ({name: curves[:, :, order] for name, curves in both.items()} for order in (0, 1))
     return Faithfulness(counts / cells, lif, mif)
 
 
@@ -92,65 +141,65 @@ def _ranks(values: Tensor, seed: int) -> Tensor:
     return order.argsort().view(values.shape)
 
 
-def _blurred(inputs: Tensor) -> Tensor:
-    """A Gaussian blur whose deviation is a twentieth of the side."""
+@dataclass(frozen=True)
+class _Scorer:
+    readout: Readout
+    classes: Tensor
+    versus: Tensor | None
 
-    def kernel(side: int) -> Tensor:
-        at = torch.arange(side, device=inputs.device) / (side / 20)
-        return (-((at[:, None] - at) ** 2) / 2).softmax(1)
-
-    return kernel(inputs.shape[2]) @ inputs.float() @ kernel(inputs.shape[3]).T
-
-
-def _measure(logits: Tensor, classes: Tensor, task: str) -> Tensor:
-    logit = logits.gather(1, classes)
-    right = logit > 0 if task == MULTI_LABEL else classes == logits.argmax(1, keepdim=True)
-    return torch.stack([probabilities(logits, task).gather(1, classes), right, logit], dim=-1)
+    def __call__(self, columns: Tensor, maps: Tensor) -> Curves:
+        """Each row's measures. `maps` numbers the map, among all images', that the row is for."""
+        readout, maps = self.readout, maps.to(columns.device)
+        own = self.classes.flatten()[maps, None]
+        logit = columns.gather(1, own)
+        if self.versus is None:
+            chance = readout.probabilities(columns).gather(1, own)
+            right = readout.predicted(columns).gather(1, own)
+        else:
+            rivals = self.versus.to(columns.device)[maps // self.classes.shape[1], None]
+            logit = logit - columns.gather(1, rivals)
+            chance, right = logit.sigmoid(), logit > 0
+        found = {"value": logit} if readout.shows_values else {}
+        if readout.task != REGRESSION:
+            found |= {"probability": chance, "accuracy": right.float()}
+        return {name: measure[:, 0].cpu() for name, measure in (found | {"logit": logit}).items()}
 
 
 def _curves(
-    model: Model,
-    inputs: Tensor,
+    occluder: Occluder,
+    score: _Scorer,
     clean: Tensor,
-    classes: Tensor,
     ranks: Tensor,
     counts: Tensor,
-    fill: str,
-    extent: tuple[float, float],
-) -> Tensor:
-    """`[images, classes, LIF and MIF, steps + 1, measures]`. The two ends are computed once."""
-    if fill == "blur":
-        blank = _blurred(inputs).to(inputs.dtype)
-    else:
-        blank = torch.zeros_like(inputs[:1])
-        blank = model.require_preprocess().normalise(blank) if fill == "black" else blank
-    empty = model.predict(blank).expand_as(clean)
-    blank, cells = blank.expand_as(inputs), int(counts[-1])
-    down, across = (
-        ((torch.arange(side, device=ranks.device) + 0.5) * n / (side * span))
-        .long()
-        .clamp(max=n - 1)
-        for side, n, span in zip(inputs.shape[2:], ranks.shape[2:], extent, strict=True)
-    )
+    geometry: Geometry,
+) -> Curves:
+    """`[images, classes, LIF and MIF, steps + 1]` per measure. The two ends are computed once."""
+    images, classes, *grid = ranks.shape
+    down, across = map(torch.from_numpy, geometry.cells(occluder.inputs.pixels.shape[2:], grid))
+    steps, cells = counts[1:-1].tolist(), int(counts[-1])
 
-    def partly_removed() -> Iterator[tuple[Tensor, Tensor]]:
-        for image in range(len(inputs)):
-            for index in range(classes.shape[1]):
-                rank = ranks[image, index][down][:, across]
-                for order in (rank, cells - 1 - rank):
-                    for count in counts[1:-1].tolist():
-                        yield (
-                            torch.where(order < count, blank[image], inputs[image]),
-                            classes[image, index],
-                        )
+    def occlusions() -> Iterator[Occlusion]:
+        for number, rank in enumerate(ranks.flatten(0, 1)):
+            rank = rank[down][:, across].to(clean.device)
+            for order in (rank, cells - 1 - rank):
+                for count in steps:
+                    yield Occlusion(number // classes, order >= count)
 
-    measured = []
-    for chunk in chunks(partly_removed(), model.batch_size(inputs[0])):
-        removed, wanted = map(torch.stack, zip(*chunk, strict=True))
-        measured.append(_measure(model.predict(removed), wanted[:, None], model.task))
-    middle = torch.cat(measured).view(*classes.shape, 2, -1, len(MEASURES))
+    every_map = torch.arange(images * classes)
     first, last = (
-        _measure(logits, classes, model.task)[:, :, None, None].expand(-1, -1, 2, -1, -1)
-        for logits in (clean, empty)
+        score(columns.repeat_interleave(classes, 0), every_map)
+        for columns in (clean, occluder.with_nothing())
     )
-    return torch.cat([first, middle, last], dim=3)
+    middle, map_of_row = [], every_map.repeat_interleave(2 * len(steps))
+    for columns in occluder.columns(occlusions()):
+        middle.append(score(columns, map_of_row[: len(columns)]))
+        map_of_row = map_of_row[len(columns) :]
+
+    def joined(name: str) -> Tensor:
+        inner = torch.cat([torch.empty(0), *(part[name] for part in middle)])
+        start, end = (
+            c[name].view(images, classes, 1, 1).expand(-1, -1, 2, 1) for c in (first, last)
+        )
+        return torch.cat([start, inner.view(images, classes, 2, len(steps)), end], dim=3)
+
+    return {name: joined(name) for name in first}

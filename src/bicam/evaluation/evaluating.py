@@ -7,12 +7,13 @@ from tempfile import TemporaryDirectory
 
 from bicam.datasets import ClassMap, cases_of, match_classes, open_dataset, read_class_map
 from bicam.errors import BicamError, check_choice, check_count
-from bicam.evaluation.deletion import FILLS
 from bicam.evaluation.job import CONTROLS, METRICS, Scoring
 from bicam.evaluation.tables import Evaluation, summarise
 from bicam.evaluation.tasks import tasks_of
-from bicam.explanation import explain, model_layout
+from bicam.explanation import explain, model_structure
+from bicam.explanation.occluding import FILLS
 from bicam.files import PathLike
+from bicam.images import Inputs
 from bicam.methods import DEFAULT, parse_method
 from bicam.models import Source, load
 from bicam.models.identity import identify
@@ -35,6 +36,7 @@ def evaluate(
     class_map: ClassMap = None,
     seed: int = 0,
     output: PathLike | Callable[[str], PathLike] | None = None,
+    batch_size: int | None = None,
     ray: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
@@ -54,6 +56,7 @@ def evaluate(
         class_map: The model's class for each of the dataset's names, where they differ.
         output: The run's folder. A later call with it computes only what is new or changed.
             A function is given a digest of the settings, and returns the folder.
+        batch_size: Images per forward pass. A method that needs more memory takes fewer.
         ray: "local" or a cluster's address.
     """
     methods = [*dict.fromkeys([methods] if isinstance(methods, str) else methods)]
@@ -61,7 +64,11 @@ def evaluate(
         raise BicamError("methods is empty")
     parsed = [parse_method(method) for method in methods]
     check_choice("fill", fill, FILLS)
-    for name, value, least in (("limit", limit, 1), ("steps", steps, 2)):
+    for name, value, least in (
+        ("limit", limit, 1),
+        ("steps", steps, 2),
+        ("batch_size", batch_size, 1),
+    ):
         if value is not None:
             check_count(name, value, least)
     data = open_dataset(dataset, split, masks=True)
@@ -77,13 +84,15 @@ def evaluate(
 
     loaded = load(model)
     blank = loaded.blank_input()
+    readout = model_structure(loaded, Inputs(blank[None]), "bicam").readout
+    loaded = loaded.as_classifier(readout, "evaluate, unlike faithfulness(),")
     trial = explain(loaded, blank, method="bicam")
     for name, _ in parsed:
-        model_layout(loaded, blank, name)
+        model_structure(loaded, Inputs(blank[None]), name)
     mapping = read_class_map(class_map)
     used = {case.target for case in cases}
     matched = match_classes(
-        sorted(data.names[i] for i in used), loaded.class_names(len(trial.names)), mapping
+        sorted(data.names[i] for i in used), readout.labels, mapping, data.names
     )
     job = Scoring(
         loaded,
@@ -94,13 +103,13 @@ def evaluate(
         fill=fill,
         rank_pixels=rank_pixels,
         seed=seed,
-        batch_size=loaded.batch_size(blank),
+        batch_size=batch_size or loaded.batch_size(blank),
     )
     tasks = tasks_of(data, cases, job.classes, methods, metrics)
     settings = {
         "job": "evaluate",
-        **identify(loaded),
-        "task": loaded.task,
+        **identify(loaded).fields,
+        "task": trial.task,
         "steps": steps,
         "fill": fill,
         "rank_pixels": rank_pixels,

@@ -1,7 +1,7 @@
 """Scoring one method on one case, as a job for the runner."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple, final
@@ -19,7 +19,7 @@ from bicam.evaluation.regions import score_regions
 from bicam.evaluation.sanity import PARTS, randomised, similarity
 from bicam.explanation import Explanation, explain
 from bicam.images import Geometry
-from bicam.methods import parse_method
+from bicam.methods import find_method, parse_method
 from bicam.models import Model
 from bicam.runs import PROVENANCE, Job
 
@@ -83,12 +83,13 @@ class Scoring(Job):
     )
 
     def read(self, item: Item) -> _Decoded:
-        preprocess, (photo, regions) = self.model.require_preprocess(), item.case.load()
-        masks = None
-        if regions is not None:
-            alike = replace(preprocess, interpolation="nearest", mean=(0, 0, 0), std=(1, 1, 1))
-            masks = alike.pixels(regions)[0].numpy() > 0
-        return _Decoded(item, preprocess.normalise(preprocess.pixels(photo)[0]), masks)
+        steps = self.model.require_preprocess()
+        photo, regions = item.case.load(steps.read)
+        pixels = steps.input(photo)
+        masks = (
+            None if regions is None else steps.masks(regions, (pixels.shape[1], pixels.shape[2]))
+        )
+        return _Decoded(item, pixels, masks)
 
     def process(self, decoded: list[_Decoded]) -> list[dict[str, Any]]:
         groups = groupby(decoded, key=lambda d: d.item.method)
@@ -107,7 +108,9 @@ class Scoring(Job):
             return torch.stack(maps)[:, None]
         name, settings = parse_method(method)
         inputs = [d.input for d in group]
-        return explain(model, inputs, target=self._targets(group), method=name, **settings)
+        size = max(1, self.batch_size // find_method(name).cost(settings).memory)
+        target = self._targets(group)
+        return explain(model, inputs, target=target, method=name, batch_size=size, **settings)
 
     def _rows(self, group: list[_Decoded]) -> list[dict[str, Any]]:
         """One method's rows. The metrics of a case share its map."""
@@ -136,7 +139,14 @@ class Scoring(Job):
         target = self._targets(group)
         return _curve_rows(
             faithfulness(
-                self.model, inputs, maps, target=target, steps=steps, fill=self.fill, seed=self.seed
+                self.model,
+                inputs,
+                maps,
+                target=target,
+                steps=steps,
+                fill=self.fill,
+                seed=self.seed,
+                batch_size=self.batch_size,
             )
         )
 
@@ -162,7 +172,7 @@ class Scoring(Job):
 
 
 def _joined(each: list[Any]) -> Explanation | Tensor:
-    return torch.cat(each) if isinstance(each[0], Tensor) else Explanation.join(each)
+    return torch.cat(each) if isinstance(each[0], Tensor) else Explanation.join(each, len(each))
 
 
 def _curve_rows(result: Faithfulness) -> list[dict[str, Any]]:

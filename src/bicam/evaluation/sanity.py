@@ -24,7 +24,7 @@ def randomised(model: Source, part: str = "all", seed: int = 0) -> Model:
     if part == "head":
         own = [m for m in module.modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1:]
         library = library_model(module)
-        layers = [*(library[0].heads(library[1]) if library else own)]
+        layers = [*(library.heads if library else own)]
     generator = torch.Generator().manual_seed(seed)
     for weight in (p for layer in layers for p in layer.parameters() if p.ndim > 1):
         weight.copy_(

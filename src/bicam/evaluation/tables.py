@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 
 from bicam.errors import BicamError
+from bicam.evaluation.deletion import ORDERS
 from bicam.evaluation.job import CONTROLS, STANDS_IN
 from bicam.files import PathLike, save_records
 from bicam.statistics import interval
@@ -51,10 +52,6 @@ class Evaluation:
 
         if not self.curves:
             raise BicamError("there are no curves to plot: evaluate the faithfulness metric")
-        titles = {
-            "mif": "Most important first (lower is better)",
-            "lif": "Least important first (higher is better)",
-        }
         charts = [
             Chart(
                 title,
@@ -62,7 +59,7 @@ class Evaluation:
                 measure,
                 {m: (c["removed"], c[f"{order}_{measure}"]) for m, c in self.curves.items()},
             )
-            for order, title in titles.items()
+            for order, title in ORDERS.items()
         ]
         return draw_curves(charts, dashed=CONTROLS)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from bicam.drawing import Panel, Row, draw_maps
+from bicam.drawing import Panel, Row, Style, draw_maps
 from bicam.errors import BicamError
 from bicam.labels import short
 
@@ -16,15 +16,20 @@ if TYPE_CHECKING:
 LIMIT = 12
 
 
-def plot(results: Sequence["Explanation"], limit: int = LIMIT) -> Figure:
+def plot(
+    results: Sequence["Explanation"], limit: int = LIMIT, style: Style | None = None
+) -> Figure:
     first = results[0]
     if any(len(result) != len(first) for result in results):
         raise BicamError("explanations drawn side by side must be of the same images")
     notes = []
     if len(first) > limit:
         notes.append(f"The first {limit} of {len(first)} images.")
-    if (classes := first.values.shape[1]) > limit:
-        notes.append(f"The {limit} most probable of {classes} classes.")
+    if (count := first.values.shape[1]) > limit:
+        if first.readout.shows_values:
+            notes.append(f"The first {limit} of {count} values.")
+        else:
+            notes.append(f"The {limit} most probable of {count} classes.")
     rows = []
     for image in range(min(limit, len(first))):
         each = [panels(result[image], limit, named=len(results) > 1) for result in results]
@@ -33,21 +38,29 @@ def plot(results: Sequence["Explanation"], limit: int = LIMIT) -> Figure:
             rows += [Row(first.photos[image], title, group) for group in zip(*each, strict=True)]
         else:
             rows.append(Row(first.photos[image], title, [p for group in each for p in group]))
-    return draw_maps(rows, " ".join(notes))
+    return draw_maps(rows, " ".join(notes), style=style)
 
 
 def panels(result: "Explanation", limit: int = LIMIT, named: bool = False) -> list[Panel]:
     """A panel for each class of one image's explanation."""
-    chances, pnr = result.probabilities[0, result.classes[0]], result.pnr[0]
-    shown = range(len(chances)) if len(chances) <= limit else chances.topk(limit).indices.tolist()
-    found = []
-    for index in shown:
-        title = short(result.labels[0][index])
-        if result.versus is not None:
-            title = f"{short(title, 12)} vs {short(result.names[int(result.versus[0])], 12)}"
-        facts = [result.method] * named + [f"p = {chances[index]:.3g}"]
-        if result.signed:
-            facts.append(f"PNR {pnr[index]:.3g}")
-        values = result.values[0, index].numpy()
-        found.append(Panel(values, result.geometry[0], title, "  ·  ".join(facts), result.signed))
-    return found
+    count = result.values.shape[1]
+    shown = list(range(min(count, limit)))
+    if count > limit and not result.readout.shows_values:
+        shown = result.probabilities[0, result.classes[0]].topk(limit).indices.tolist()
+    return [panel(result, index, named) for index in shown]
+
+
+def panel(result: "Explanation", index: int, named: bool = False) -> Panel:
+    """One map of one image's explanation."""
+    column, values = int(result.classes[0, index]), result.values[0, index]
+    title = short(result.names[column])
+    if result.versus is not None:
+        title = f"{short(title, 12)} vs {short(result.names[int(result.versus[0])], 12)}"
+    facts = [result.method] if named else []
+    if result.readout.shows_values:
+        facts.append(f"value {result.scores[0, index]:.4g}".replace("-", "\u2212", 1))
+    else:
+        facts.append(f"p = {result.probabilities[0, column]:.3g}")
+    if result.signed:
+        facts.append(f"PNR {result.pnr[0, index]:.3g}")
+    return Panel(values.numpy(), result.geometry[0], title, "  ·  ".join(facts), result.signed)

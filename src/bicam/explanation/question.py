@@ -1,6 +1,6 @@
 """Which classes to explain, from `target`, `classes`, `top` and `versus`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bicam.errors import BicamError, check_count
-from bicam.labels import Labels
+from bicam.models import Readout
 
 
 def _plain(value: Any) -> Any:
@@ -57,18 +57,18 @@ class Question:
             classes = [classes]
         return cls(per_image("target", target), classes, top, per_image("versus", versus))
 
-    def __getitem__(self, images: slice) -> "Question":
-        target, versus = (value and value[images] for value in (self.target, self.versus))
-        return replace(self, target=target, versus=versus)
+    def about(self, numbers: Sequence[int]) -> "Question":
+        """The question for these of its images. `[0, 0]` asks the first one's of two."""
 
-    def repeated(self, images: int) -> "Question":
-        """A question about one image, asked of several."""
-        target, versus = (value and value * images for value in (self.target, self.versus))
-        return replace(self, target=target, versus=versus)
+        def picked(entries: list[Any] | None) -> list[Any] | None:
+            return None if entries is None else [entries[number] for number in numbers]
 
-    def choose(self, logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor | None]:
+        target, versus, beside = map(picked, (self.target, self.versus, self.beside))
+        return replace(self, target=target, versus=versus, beside=beside)
+
+    def choose(self, logits: Tensor, readout: Readout) -> tuple[Tensor, Tensor | None]:
         def column(entries: list[Any]) -> Tensor:
-            return torch.tensor([[labels.find(e)] for e in entries], device=logits.device)
+            return torch.tensor([[readout.labels.find(e)] for e in entries], device=logits.device)
 
         if self.target is not None:
             chosen = column(self.target)
@@ -77,10 +77,12 @@ class Question:
         elif isinstance(self.classes, list):
             chosen = column(self.classes).T.expand(len(logits), -1)
         elif self.top is None and self.versus is not None:
+            readout.require_classes("versus with no target")
             chosen = logits.scatter(1, column(self.versus), -torch.inf).argmax(1, keepdim=True)
         elif self.top is None:
-            chosen = logits.argmax(1, keepdim=True)
+            chosen = readout.by_default(logits)
         else:
+            readout.require_classes("top")
             chosen = logits.topk(min(self.top, logits.shape[1])).indices
         if self.beside and any(entry is not None for entry in self.beside):
             rows = chosen.tolist()

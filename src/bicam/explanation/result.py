@@ -1,10 +1,10 @@
 """`Explanation`: one small frozen result that plots, metrics, the viewer and commands read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, cast, final
 
 import numpy as np
 import torch
@@ -13,12 +13,17 @@ from torch import Tensor
 from bicam.errors import BicamError, failing_as
 from bicam.files import PathLike, load_tensors, save_tensors
 from bicam.images import Geometry
-from bicam.models import probabilities
+from bicam.labels import labels_for
+from bicam.models import Readout
+from bicam.palette import OPACITY
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from PIL.Image import Image
 
-VERSION = 1
+VERSION = 2
+"""Version 1 had no regression, and its grids all start at the corner of the view."""
 _TENSORS = ("values", "classes", "logits", "versus")
 _PER_IMAGE = ("geometry", "photos", "sources")
 _SHARED = ("names", "method", "settings", "signed", "fast_path", "model", "task")
@@ -57,9 +62,19 @@ class Explanation:
         return [[self.names[index] for index in row] for row in self.classes.tolist()]
 
     @property
+    def readout(self) -> Readout:
+        return Readout(self.task, labels_for(self.names, len(self.names)))
+
+    @property
     def probabilities(self) -> Tensor:
-        """The softmax or sigmoid of `logits`."""
-        return probabilities(self.logits, self.task)
+        """The softmax or sigmoid of `logits`. NaN for a regression."""
+        return self.readout.probabilities(self.logits)
+
+    @property
+    def scores(self) -> Tensor:
+        """The explained outputs' values, `[images, classes]`, less that of any `versus`."""
+        own = self.logits.gather(1, self.classes)
+        return own if self.versus is None else own - self.logits.gather(1, self.versus[:, None])
 
     @property
     def positive(self) -> Tensor:
@@ -79,14 +94,42 @@ class Explanation:
         """One map in the upright photo's pixels, `[H, W]`; zero where the model never looked."""
         return torch.from_numpy(self.geometry[image].project(self.values[image, index].numpy()))
 
-    def plot(self, *others: "Explanation") -> "Figure":
+    def overlay(
+        self, image: int = 0, index: int = 0, *, cmap: Any = None, opacity: float = OPACITY
+    ) -> "Image":
+        """One map over its photo, as an RGB image of the photo's size.
+
+        `cmap` is a Matplotlib colour map in place of red and blue; its middle is zero.
+        """
+        from bicam.drawing import Style, overlay
+        from bicam.explanation.plotting import panel
+
+        return overlay(self.photos[image], panel(self[image], index), Style(cmap, opacity))
+
+    def plot(
+        self,
+        *others: "Explanation",
+        ax: "Axes | None" = None,
+        image: int = 0,
+        index: int = 0,
+        cmap: Any = None,
+        opacity: float = OPACITY,
+    ) -> "Figure":
         """Each photo and a panel per class, beside those of `others` for the same photos.
 
-        It draws at most 12 photos, with the 12 most probable classes of each.
+        It draws at most 12 photos, with the 12 most probable classes of each. Given your own
+        axes as `ax`, it draws there the one map that `image` and `index` pick.
         """
-        from bicam.explanation.plotting import plot
+        from bicam.drawing import Style, draw_panel
+        from bicam.explanation.plotting import panel, plot
 
-        return plot([self, *others])
+        style = Style(cmap, opacity)
+        if ax is None and not image and not index:
+            return plot([self, *others], style=style)
+        if ax is None or others:
+            raise BicamError("ax takes one map of one explanation, which image and index pick")
+        draw_panel(ax, self.photos[image], panel(self[image], index), style)
+        return cast("Figure", ax.figure)
 
     def _repr_png_(self) -> bytes:
         from bicam.drawing import encode
@@ -108,17 +151,35 @@ class Explanation:
         return replace(self, **{k: v[images] for k, v in parts.items() if v is not None})
 
     @staticmethod
-    def join(parts: Sequence["Explanation"]) -> "Explanation":
-        """One result from those of several batches."""
-        if len(parts) == 1:
-            return parts[0]
-        if len({part.values.shape[1:] for part in parts}) > 1:
-            raise BicamError("the images give maps of different sizes: crop them or call per image")
-        joined: dict[str, Any] = {}
-        for name in _TENSORS + _PER_IMAGE:
-            if (each := [getattr(part, name) for part in parts])[0] is not None:
-                joined[name] = torch.cat(each) if name in _TENSORS else tuple(chain(*each))
-        return replace(parts[0], **joined)
+    def join(parts: Iterable["Explanation"], most: int) -> "Explanation":
+        """One result from those of several batches, of at most so many images in all.
+
+        Each part is copied in as it comes, so the maps are never held twice.
+        """
+        rest = iter(parts)
+        if (first := next(rest, None)) is None:
+            raise BicamError("none of the images could be read")
+        if len(first) == most:
+            return first
+        tensors = {
+            name: torch.empty(most, *value.shape[1:], dtype=value.dtype)
+            for name in _TENSORS
+            if (value := getattr(first, name)) is not None
+        }
+        lists: dict[str, list[Any]] = {name: [] for name in _PER_IMAGE}
+        for part in chain([first], rest):
+            if part.values.shape[1:] != first.values.shape[1:]:
+                raise BicamError(
+                    "the images give maps of different sizes: crop them or call per image"
+                )
+            done = len(lists["sources"])
+            for name, tensor in tensors.items():
+                tensor[done : done + len(part)] = getattr(part, name)
+            for name, entries in lists.items():
+                entries += getattr(part, name)
+        joined: dict[str, Any] = {name: tuple(entries) for name, entries in lists.items()}
+        joined |= {name: tensor[: len(lists["sources"])] for name, tensor in tensors.items()}
+        return replace(first, **joined)
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file that `Explanation.load` opens with no model."""

@@ -19,11 +19,12 @@ def stamp(kind: str, version: int, fields: Mapping[str, Any]) -> str:
 
 
 def unstamp(text: str | bytes, kind: str, version: int, source: PathLike) -> dict[str, Any]:
+    """The fields of this version or an older one, which lacks those that were added since."""
     with failing_as(f"{source} is damaged", ValueError):
         fields = json.loads(text)
     if not isinstance(fields, dict) or fields.pop("format", None) != f"bicam-{kind}":
         raise BicamError(f"{source} is not a saved {kind}")
-    if (found := fields.pop("version", None)) != version:
+    if (found := fields.pop("version", None)) not in range(1, version + 1):
         raise BicamError(f"{source} has {kind} format {found}, not {version}: upgrade bicam")
     return fields
 

@@ -1,37 +1,31 @@
 """Files to upright RGB to model input, remembering the geometry."""
 
+from bicam.images.batches import Batch, Prepared, Progress, each_batch, prepare
 from bicam.images.geometry import Box, Geometry
-from bicam.images.inputs import (
-    Batch,
-    Images,
-    Prepared,
-    batches,
-    chunks,
-    in_halves,
-    list_images,
-    prepare,
-    read_ahead,
-    stack,
-)
+from bicam.images.inputs import Extras, Inputs, read_extras, rows_of
 from bicam.images.preprocess import Preprocess
 from bicam.images.reading import Photo, find_images, read_photo, small_copy
+from bicam.images.sources import Entry, Images, class_names_of, list_images
 
 __all__ = [
     "Batch",
     "Box",
+    "Entry",
+    "Extras",
     "Geometry",
     "Images",
+    "Inputs",
     "Photo",
     "Prepared",
     "Preprocess",
-    "batches",
-    "chunks",
+    "Progress",
+    "class_names_of",
+    "each_batch",
     "find_images",
-    "in_halves",
     "list_images",
     "prepare",
-    "read_ahead",
+    "read_extras",
     "read_photo",
+    "rows_of",
     "small_copy",
-    "stack",
 ]

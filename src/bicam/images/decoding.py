@@ -45,7 +45,9 @@ def decode(file: IO[bytes], name: PathLike, page: int = 0) -> Decoded:
         return Decoded(Samples(_netpbm_values(image, file), white if white < 65535 else None))
     pixels, orientation = from_pillow(_loaded(image))
     if image.format == "JPEG2000" and (bits := _jpeg2000_bits(file)) > 8:
-        return Decoded(_jpeg2000_samples(np.atleast_3d(image), min(bits, 16)), orientation)
+        return Decoded(
+            _jpeg2000_samples(np.atleast_3d(np.asarray(image)), min(bits, 16)), orientation
+        )
     if layout == "LA;16B":
         pixels = Samples(np.asarray(_loaded(_open(file, name, page), "RGBA")).view(">u2"))
     elif re.fullmatch("RGB[AX]?;16[BLN]", layout):
@@ -65,7 +67,7 @@ def from_pillow(image: Image.Image) -> Decoded:
     with suppress(Exception):  # Damaged EXIF data fails in many ways, and the pixels are sound.
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     deep = image.mode.startswith(("I", "F"))
-    return Decoded(_keyed(np.atleast_3d(image), image) if deep else image, orientation)
+    return Decoded(_keyed(np.atleast_3d(np.asarray(image)), image) if deep else image, orientation)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Where a map lies on its photo."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -24,15 +25,18 @@ class Box(NamedTuple):
 @dataclass(frozen=True)
 class Geometry:
     """`size` is the upright photo's height and width, and `view` the part fed to the model.
-    It reaches beyond the photo where the preprocessing pads.
 
-    The patch grid starts at the view's corner and spans `extent` times its height and width:
-    more than 1 where the model pads its input, and less where it drops a remainder.
+    The view reaches beyond the photo where the preprocessing pads.
+    The other fields are shares of the view's height and width. The patch grid starts at `offset`
+    and spans `extent`: more than 1 where the model pads its input, and less where it crops it.
+    A model whose patches overlap also sees a `border` around the grid.
     """
 
     size: tuple[int, int]
     view: Box
     extent: tuple[float, float] = (1.0, 1.0)
+    offset: tuple[float, float] = (0.0, 0.0)
+    border: tuple[float, float] = (0.0, 0.0)
 
     @classmethod
     def whole(cls, height: int, width: int) -> "Geometry":
@@ -40,17 +44,33 @@ class Geometry:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Geometry":
-        return cls(tuple(fields["size"]), Box(*fields["view"]), tuple(fields["extent"]))
+        pairs: dict[str, Any] = {name: tuple(pair) for name, pair in fields.items()}
+        pairs["view"] = Box(*fields["view"])
+        return cls(**pairs)
 
     @property
     def grid(self) -> Box:
-        top, left, height, width = self.view
-        return Box(top, left, height * self.extent[0], width * self.extent[1])
+        return self._part(np.array(self.offset), np.add(self.offset, self.extent))
 
     @property
     def seen(self) -> Box:
         """The part of the photo that reached a patch."""
-        return replace(self, extent=(min(self.extent[0], 1), min(self.extent[1], 1))).grid
+        start, end = np.array(self.offset), np.add(self.offset, self.extent)
+        return self._part((start - self.border).clip(0, 1), (end + self.border).clip(0, 1))
+
+    def _part(self, start: np.ndarray, end: np.ndarray) -> Box:
+        corner, sides = np.array(self.view[:2]), np.array(self.view[2:])
+        return Box(*(corner + start * sides).tolist(), *((end - start) * sides).tolist())
+
+    def cells(self, shape: Sequence[int], grid: Sequence[int]) -> list[np.ndarray]:
+        """For model input of this `shape`, the nearest cell of each row and of each column."""
+        found = []
+        for pixels, cells, offset, extent in zip(
+            shape, grid, self.offset, self.extent, strict=True
+        ):
+            position = (np.arange(pixels) + 0.5 - offset * pixels) * cells / (pixels * extent)
+            found.append(position.clip(0, cells - 1).astype(int))
+        return found
 
     def project(self, values: np.ndarray, shape: tuple[int, int] | None = None) -> np.ndarray:
         """Upsample a map bilinearly onto the photo (or a copy of this `shape`); zero if unseen."""
@@ -61,8 +81,9 @@ class Geometry:
         return down @ values @ across.T
 
     def _weights(self, axis: int, cells: int, pixels: int) -> np.ndarray:
-        offset = (np.arange(pixels) + 0.5) * self.size[axis] / pixels - self.view[axis]
-        cell = np.clip(offset / self.grid[axis + 2] * cells - 0.5, 0, cells - 1)
+        grid, seen = self.grid, self.seen
+        position = (np.arange(pixels) + 0.5) * self.size[axis] / pixels
+        cell = np.clip((position - grid[axis]) / grid[axis + 2] * cells - 0.5, 0, cells - 1)
         weights = np.clip(1 - np.abs(cell[:, None] - np.arange(cells)), 0, None)
-        seen = (offset >= 0) & (offset <= self.seen[axis + 2])
-        return (weights * seen[:, None]).astype(np.float32)
+        is_seen = (position >= seen[axis]) & (position <= seen[axis] + seen[axis + 2])
+        return (weights * is_seen[:, None]).astype(np.float32)

@@ -1,170 +1,82 @@
-"""What users pass as `images`, turned into batches of model input."""
+"""What a model is called with: pixels, and whatever else its `forward` takes for each image."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import groupby, islice
-from os import cpu_count
-from pathlib import Path
-from typing import Any, TypeVar, final
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, final
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bicam.errors import BicamError, noting
-from bicam.files import is_path
-from bicam.images.geometry import Geometry
-from bicam.images.preprocess import ALWAYS_PLAUSIBLE, Preprocess, magnitude
-from bicam.images.reading import SMALL_SIDE, Photo, find_images, small_copy
+from bicam.errors import BicamError, failing_as
 
-Images = Photo | Iterable[Photo]
-T = TypeVar("T")
-U = TypeVar("U")
+Extras = Mapping[str, Any]
+"""Keyword arguments of `forward`. A tensor has one row per image; anything else is for all."""
+Index = slice | Sequence[int] | Tensor
 
 
 @final
 @dataclass(frozen=True)
-class Prepared:
-    """One image, ready for the model. Only a photo has a small copy at this point."""
+class Inputs:
+    """`pixels` is `[images, channels, H, W]`. Indexing picks or repeats images with their rows."""
 
-    input: Tensor
-    geometry: Geometry
-    small: np.ndarray | None
-    source: str | None
+    pixels: Tensor
+    extras: Extras = field(default_factory=dict)
 
+    def __len__(self) -> int:
+        return len(self.pixels)
 
-@final
-@dataclass(frozen=True)
-class Batch:
-    inputs: Tensor
-    items: Sequence[Prepared]
+    def __getitem__(self, images: Index) -> "Inputs":
+        return Inputs(self.pixels[images], rows_of(self.extras, images))
 
-    def small_copies(self, preprocess: Preprocess | None) -> list[np.ndarray]:
-        """Each image for display. A tensor's normalisation is undone."""
-        copies = [item.small for item in self.items]
-        if all(copy is not None for copy in copies):
-            return [copy for copy in copies if copy is not None]
-        step = -(-max(self.inputs.shape[2:]) // SMALL_SIDE)
-        pixels = self.inputs[..., ::step, ::step].float()
-        if preprocess and len(preprocess.mean) == pixels.shape[1]:
-            pixels = preprocess.restore(pixels)
-        else:
-            low, high = (f(pixels, (2, 3), keepdim=True) for f in (torch.amin, torch.amax))
-            pixels = (pixels - low) / (high - low).clamp(min=1e-12)
-        if pixels.shape[1] != 3:
-            pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-        shown = (pixels * 255).round_().clamp_(0, 255).byte().cpu().permute(0, 2, 3, 1).numpy()
-        return [shown[i] if copy is None else copy for i, copy in enumerate(copies)]
+    def showing(self, pixels: Tensor) -> "Inputs":
+        """Changed copies of the same images."""
+        return Inputs(pixels, self.extras)
 
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Inputs":
+        """Only floats take the `dtype`, so token ids and masks stay what they are."""
 
-def is_model_input(image: Any) -> bool:
-    return isinstance(image, Tensor) and image.is_floating_point()
+        def moved(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            value = value.to(device, dtype if value.is_floating_point() else None)
+            return value.clone() if value.is_inference() else value  # Or it cannot enter a graph.
+
+        return Inputs(moved(self.pixels), {name: moved(v) for name, v in self.extras.items()})
+
+    @property
+    def kind(self) -> Hashable:
+        """What two batches share if a model runs alike on both."""
+        extras = [(k, v.shape[1:] if _has_rows(v) else repr(v)) for k, v in self.extras.items()]
+        return self.pixels.shape[1:], *extras
 
 
-def list_images(images: Images) -> list[Photo]:
-    """One entry per image. A folder stands for the images below it; nothing is decoded."""
-
-    def split(entry: Any) -> Iterable[Photo]:
-        if isinstance(entry, Tensor | np.ndarray):
-            entry = entry.detach() if isinstance(entry, Tensor) else entry
-            return entry if entry.ndim == 4 else [entry]
-        if is_path(entry) and Path(entry).is_dir():
-            if found := find_images(entry):
-                return found
-            raise BicamError(f"there are no images in {entry}")
-        return [entry]
-
-    if isinstance(images, Mapping):  # An image processor's output.
-        if "pixel_values" not in images:
-            raise BicamError("a mapping of images needs the key pixel_values")
-        images = images["pixel_values"]
-    many = isinstance(images, Iterable) and not isinstance(images, str | Tensor | np.ndarray)
-    entries: Any = images if many else [images]
-    if found := [image for entry in entries for image in split(entry)]:
-        return found
-    raise BicamError("images is empty")
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
 
 
-def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = True) -> Prepared:
-    """`preprocess` may raise: tensors work where it is unknown."""
-    if isinstance(image, Tensor) and is_model_input(image):
-        if image.ndim != 3:
-            raise BicamError(f"model input is [B, C, H, W] or [C, H, W], not {list(image.shape)}")
-        if magnitude(image) > ALWAYS_PLAUSIBLE:  # Finding the preprocessing may mean a download.
-            known = None
-            with suppress(BicamError):
-                known = preprocess()
-            if known:
-                known.check_input(image)
-        return Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
-    inputs, geometry, photo = preprocess().apply(image)
-    source = str(image) if is_path(image) else None
-    return Prepared(inputs, geometry, small_copy(photo) if small else None, source)
+def rows_of(extras: Extras, images: Index) -> Extras:
+    return {name: value[images] if _has_rows(value) else value for name, value in extras.items()}
 
 
-def stack(items: Sequence[Prepared]) -> Batch:
-    device = items[0].input.device
-    return Batch(torch.stack([item.input.to(device) for item in items]), items)
+def read_extras(given: Extras | None, images: int) -> Extras:
+    """A user's `inputs=`, with each table as a tensor of one row per image."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise BicamError('inputs names the arguments of forward, as in inputs={"table": rows}')
+    return {name: _read_extra(name, value, images) for name, value in given.items()}
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, size)), [])
-
-
-def in_halves(work: Callable[[Any], U], items: Sequence[T], *errors: type[Exception]) -> list[U]:
-    """`work` on all the items or, where memory runs out or one of `errors` arises, on parts."""
-    if len(items) > 1:
-        with suppress(torch.OutOfMemoryError, *errors):
-            return [work(items)]
-        halves = items[: len(items) // 2], items[len(items) // 2 :]
-        return [result for half in halves for result in in_halves(work, half, *errors)]
-    return [work(items)]
-
-
-def read_ahead(function: Callable[[T], U], items: Iterable[T], depth: int) -> Iterator[U]:
-    """`map` on threads, never more than `depth` items ahead of the consumer."""
-    pool = ThreadPoolExecutor(min(8, cpu_count() or 1))
-    waiting: deque[Future[U]] = deque()
-    try:
-        for item in items:
-            waiting.append(pool.submit(function, item))
-            if len(waiting) > depth:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def batches(
-    images: Sequence[Photo],
-    preprocess: Callable[[], Preprocess],
-    size: Callable[[Tensor], int],
-    small: bool = True,
-    failures: list[str] | None = None,
-) -> Iterator[Batch]:
-    """Batches in order, each of one shape and as large as `size` says for that shape.
-
-    Given a list of `failures`, an unreadable image is noted there and left out.
-    """
-
-    def one(image: Photo) -> Prepared | None:
-        with noting(failures):
-            return prepare(image, preprocess, small)
-        return None
-
-    def everything() -> Iterator[Prepared | None]:
-        yield (first := one(images[0]))
-        rest = images[1:]
-        ready = all(map(is_model_input, rest))
-        yield from (
-            map(one, rest) if ready else read_ahead(one, rest, size(first.input) if first else 8)
+def _read_extra(name: str, value: Any, images: int) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    with failing_as(f"inputs[{name!r}] is not a table of numbers", TypeError, ValueError):
+        rows = value.detach() if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
+    if not rows.isfinite().all():
+        raise BicamError(f"inputs[{name!r}] holds NaN or infinity")
+    if rows.ndim and len(rows) not in (1, images):
+        raise BicamError(
+            f"inputs[{name!r}] has {len(rows)} rows for {images} images: give one row per image"
         )
-
-    for _, group in groupby(filter(None, everything()), key=lambda item: item.input.shape):
-        for first in group:
-            yield stack([first, *islice(group, size(first.input) - 1)])  # noqa: B031
+    return rows.expand(images, *rows.shape[1:]) if rows.ndim else rows

@@ -94,7 +94,7 @@ def _crossings(profile: np.ndarray) -> np.ndarray:
 
 def _box(down: tuple, across: tuple, shape: tuple[int, ...]) -> Box | None:
     """From positions in the output and in the photo that correspond, along each axis."""
-    (tall, top), (wide, left) = np.polyfit(*down, 1).tolist(), np.polyfit(*across, 1).tolist()
+    (tall, top), (wide, left) = (np.polyfit(x, y, 1).tolist() for x, y in (down, across))
     return Box(top, left, tall * shape[0], wide * shape[1]) if min(tall, wide) > 1e-6 else None
 
 

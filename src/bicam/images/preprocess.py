@@ -71,7 +71,7 @@ class Preprocess:
         crop = None if self.crop is None else _pair("crop", self.crop)
         if crop and (crop[0] > size[0] or crop[1] > size[1]):
             raise BicamError(f"crop {self.crop} is larger than size {self.size}")
-        clean = {"size": size if np.ndim(self.size) else size[0], "crop": crop}
+        clean: dict[str, Any] = {"size": size if np.ndim(self.size) else size[0], "crop": crop}
         clean |= {"background": _colour(self.background), "value_range": _range(self.value_range)}
         for name, value in (clean | {"mean": mean, "std": std}).items():
             object.__setattr__(self, name, value)
@@ -84,7 +84,9 @@ class Preprocess:
 
     def __str__(self) -> str:
         text = f"{self.pipeline.name} (run as it is)" if self.pipeline else self._described()
-        return text + (", values {:g} to {:g}".format(*self.value_range) if self.value_range else "")
+        return text + (
+            ", values {:g} to {:g}".format(*self.value_range) if self.value_range else ""
+        )
 
     def _described(self) -> str:
         size = self.size

@@ -73,7 +73,7 @@ def _through_pillow(file: IO[bytes], name: PathLike, page: Any) -> Decoded:
     if isinstance(pixels, Image.Image):
         if page.dtype != np.int8:
             return Decoded(pixels, orientation)
-        pixels = Samples(np.atleast_3d(pixels))
+        pixels = Samples(np.atleast_3d(np.asarray(pixels)))
     values = pixels.values.astype(page.dtype)
     if page.parent.byteorder == ">" and page.dtype.kind != "u":
         values = values.byteswap()  # libtiff has swapped these already, and Pillow does so again.

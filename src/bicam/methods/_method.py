@@ -4,17 +4,29 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 from torch import Tensor
 
 from bicam.errors import BicamError
 from bicam.models import Model
 from bicam.models.networks import TsCam, VitShapley
-from bicam.tracing import Layout, Pooling, Tracer
+from bicam.tracing import Pooling, Structure, Tracer
 
 ANY_POOLING = frozenset(Pooling)
 CLASS_TOKEN = frozenset({Pooling.TOKEN, Pooling.TOKEN_AND_PATCHES})
+
+
+class Cost(NamedTuple):
+    memory: int = 4
+    """Memory per image, in forward passes, which sets the default batch size."""
+    linear: bool = False
+    """Whether all classes come from one pass, and contrasts add up, as the report needs."""
+
+
+def always(memory: int, linear: bool = False) -> Callable[[Mapping[str, Any]], Cost]:
+    """A cost that does not depend on the settings."""
+    return lambda settings: Cost(memory, linear)
 
 
 @final
@@ -33,12 +45,10 @@ class Method:
     """Raised whenever the same settings give other maps, so that stored ones are made again."""
     by_class: bool = True
     poolings: frozenset[Pooling] = ANY_POOLING
-    needs: str = "a class token that the head reads"
+    needs: str = "one stack of plain attention, and a class token that the head reads"
     """What the other poolings lack."""
-    memory: int = 4
-    """Memory per image, in forward passes, which sets the default batch size."""
-    linear: bool = False
-    """Whether all classes come from one pass, and contrasts add up, as the report needs."""
+    cost_of: Callable[[Mapping[str, Any]], Cost] = field(default=always(memory=4))
+    """From all its settings."""
     network: type[TsCam | VitShapley] | None = None
     """The trained network that the model must be."""
     checks: Mapping[str, Callable[[str, Any], None]] = field(default_factory=dict)
@@ -59,11 +69,14 @@ class Method:
                 self.checks[name](name, value)
         return self.defaults | plain
 
-    def check(self, model: Model, layout: Layout) -> None:
+    def cost(self, given: Mapping[str, Any]) -> Cost:
+        return self.cost_of(self.settings(given))
+
+    def check(self, model: Model, structure: Structure) -> None:
         """Say why, if the method does not apply to this model."""
-        if layout.pooling not in self.poolings:
+        if structure.pooling not in self.poolings:
             raise BicamError(
-                f"{self.name} is not defined for a model with {layout.pooling.value}: "
+                f"{self.name} is not defined for a model with {structure.pooling.value}: "
                 f"it needs {self.needs}"
             )
         if self.network and not isinstance(model.module, self.network):
@@ -71,10 +84,10 @@ class Method:
                 f"{model.name} has no weights for {self.name}: run `bicam train "
                 f"{self.network.kind} -m MODEL --data DATASET -o FOLDER`, then load FOLDER"
             )
-        if self.network and layout.places[0].grid != model.module.grid:
+        if self.network and structure.sites[0].grid.shape != model.module.grid:
             raise BicamError(f"{model.name} was trained on a grid of {model.module.grid} patches")
 
     def __call__(self, tracer: Tracer, settings: Mapping[str, Any]) -> Tensor:
-        self.check(tracer.model, tracer.layout)
+        self.check(tracer.model, tracer.structure)
         maps = self.compute(tracer, **settings).detach().float()
         return maps if self.by_class else maps[:, None].expand(-1, tracer.classes.shape[1], -1, -1)

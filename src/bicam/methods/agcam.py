@@ -13,14 +13,15 @@ from bicam.tracing import Flow, Plan, Tracer, weight_gradient
 
 
 def agcam(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
-    trace = tracer.trace(Plan(lambda a: (a.scores(1).sigmoid(), a.value.detach()), Flow.FULL))
+    row = tracer.structure.class_token
+    trace = tracer.trace(Plan(lambda a: (a.scores(row).sigmoid(), a.value.detach()), Flow.FULL))
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         maps = []
         for layer, gradient in zip(trace.layers, gradients, strict=True):
             gate, values = layer.kept
-            pull = weight_gradient(gradient[:, :, :1], values)
-            maps.append(layer.place.paint((gate * pull.relu()).sum((1, 2))))
+            pull = weight_gradient(gradient[:, :, row], values)
+            maps.append(layer.site.paint((gate * pull.relu()).sum((1, 2))))
         return trace.total(maps)
 
     return trace.maps(tracer.scores(trace.logits, rivals), read)

@@ -2,14 +2,17 @@
 
 from torch import Tensor
 
-from bicam.methods._method import CLASS_TOKEN, Method
+from bicam.methods._method import CLASS_TOKEN, Method, always
 from bicam.tracing import Plan, Tracer
 
 
 def attention(tracer: Tracer) -> Tensor:
-    plan = Plan(lambda a: a.weights(1)[:, :, 0].mean(1), first=tracer.layout.depth - 1)
+    row = tracer.structure.class_token
+    plan = Plan(lambda a: a.weights(row)[:, :, 0].mean(1), sites=tracer.structure.last(1))
     (layer,) = tracer.trace(plan).layers
-    return layer.place.paint(layer.kept)
+    return layer.site.paint(layer.kept)
 
 
-METHOD = Method("attention", attention, False, by_class=False, poolings=CLASS_TOKEN, memory=1)
+METHOD = Method(
+    "attention", attention, False, by_class=False, poolings=CLASS_TOKEN, cost_of=always(memory=1)
+)

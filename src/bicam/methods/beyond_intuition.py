@@ -15,12 +15,17 @@ from torch import Tensor
 from bicam.errors import check_choice, check_count
 from bicam.methods._method import CLASS_TOKEN, Method
 from bicam.methods.rollout import roll_out
-from bicam.tracing import Attention, Flow, Plan, Rules, Tracer, weight_gradient
+from bicam.tracing import PLAIN, Attention, Flow, Plan, Site, Structure, Tracer, weight_gradient
+
+
+def _from(structure: Structure, share: float) -> frozenset[Site]:
+    """The layers from that share of the depth on, counting from 1."""
+    return structure.last(structure.depth - round(structure.depth * share) + 1)
 
 
 def _head_wise(tracer: Tracer) -> Tensor:
-    first = max(round(tracer.layout.depth / 3) - 1, 0)
-    trace = tracer.trace(Plan(lambda a: (a.weights(), a.value.detach()), Flow.FULL, first))
+    sites = _from(tracer.structure, 1 / 3)
+    trace = tracer.trace(Plan(lambda a: (a.weights(), a.value.detach()), Flow.FULL, sites))
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         mixings = []
@@ -30,37 +35,42 @@ def _head_wise(tracer: Tracer) -> Tensor:
             importance = pull.abs().mean((2, 3), keepdim=True)
             importance = importance / importance.sum(1, keepdim=True).clamp(min=1e-30)
             mixings.append((weights * importance).sum(1))
-        return roll_out(mixings)
+        return roll_out(mixings, tracer.structure)
 
     return trace.maps(tracer.scores(trace.logits), read)
 
 
 def _token_wise(tracer: Tracer) -> Tensor:
-    first = max(round(tracer.layout.depth / 2) - 1, 0)
-    plan = Plan(lambda a: (a.weights().mean(1), a.values()), first=first, tokens=True)
+    sites = _from(tracer.structure, 1 / 2)
+    plan = Plan(lambda a: (a.weights().mean(1), a.values()), sites=sites, tokens=True)
     mixings = []
     for layer in tracer.trace(plan).layers:
         weights, values = layer.kept
-        values, project = values.transpose(1, 2).flatten(2), layer.projection()
+        block, values = layer.site.block, values.transpose(1, 2).flatten(2)
+        assert block is not None
+        project = block.projection or torch.nn.Identity()
         moved = project(values) - project(torch.zeros_like(values[:, :1]))
-        ratio = moved.float().norm(dim=-1) / layer.input.float().norm(dim=-1).clamp(min=1e-30)
+        lengths = block.tokens.by_image(layer.input.float().norm(dim=-1))
+        ratio = moved.float().norm(dim=-1) / lengths.clamp(min=1e-30)
         mixings.append(weights * ratio[:, None])
-    return roll_out(mixings)[:, None]
+    return roll_out(mixings, tracer.structure)[:, None]
 
 
 def _last_gradient(tracer: Tracer, scale: float) -> Tensor:
     """`g(A_last)[0]`. No attention lies above it, so cutting attention changes nothing."""
-    trace = tracer.cut(Attention.values, 1, Rules(), tracer.inputs * scale)
+    structure = tracer.structure
+    trace = tracer.cut(Attention.values, structure.last(1), PLAIN, tracer.inputs.pixels * scale)
+    row = slice(1) if trace.narrow else structure.class_token  # The fast path starts at that row.
     values = trace.layers[0].kept
     scores = tracer.scores(trace.logits)
-    return trace.maps(scores, lambda g: weight_gradient(g[0][:, :, :1], values)[:, :, 0])
+    return trace.maps(scores, lambda g: weight_gradient(g[0][:, :, row], values)[:, :, 0])
 
 
 def beyond_intuition(tracer: Tracer, *, variant: str = "head", steps: int = 20) -> Tensor:
     perception = _head_wise(tracer) if variant == "head" else _token_wise(tracer)
     along = [_last_gradient(tracer, step / (steps - 1)) for step in range(steps)]
     feedback = torch.stack(along).mean(0).relu().mean(2)
-    return tracer.layout.places[-1].paint(perception * feedback)
+    return tracer.structure.sites[-1].paint(perception * feedback)
 
 
 METHOD = Method(

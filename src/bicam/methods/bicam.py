@@ -9,52 +9,57 @@ scale is held constant; the plain gradient would paint the named object blue the
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.errors import BicamError, check_count, check_positive
-from bicam.methods._method import Method
-from bicam.tracing import HELD_NORMS, Keep, Layer, Rules, Trace, Tracer, weight_gradient
+from bicam.methods._method import Method, always
+from bicam.tracing import ALL, HELD_NORMS, PLAIN, Keep, Layer, Trace, Tracer, weight_gradient
+
+WINDOW = 2 / 3
+"""The share of the layers that count, from the top."""
 
 
-def window(depth: int) -> int:
-    return round(2 * depth / 3)
+def tempered(rows: slice | None, temperature: float) -> Keep:
+    return lambda attention: (attention.weights(rows or ALL, temperature), attention.values())
 
 
-def tempered(rows: int | None, temperature: float) -> Keep:
-    return lambda attention: (attention.weights(rows, temperature), attention.values())
-
-
-def terms(layer: Layer, gradient: Tensor) -> Tensor:
+def terms(layer: Layer, gradient: Tensor, rows: slice | None) -> Tensor:
     """`alpha[i, j] * (V[j] . g(O)[i])` per head, for a layer that kept what `tempered` picks."""
     weights, values = layer.kept
-    return weights * weight_gradient(gradient[..., : weights.shape[2], :], values)
+    if gradient.shape[-2] > weights.shape[-2]:  # The general path has every row's gradient.
+        gradient = gradient[..., rows, :]
+    return weights * weight_gradient(gradient, values)
 
 
-def evidence(trace: Trace, gradients: Sequence[Tensor], centring: float = 0.0) -> Tensor:
+def evidence(
+    trace: Trace, gradients: Sequence[Tensor], rows: slice | None, centring: float = 0.0
+) -> Tensor:
     """The formula's sum. `centring` takes that share of each query's mean off its terms."""
     maps = []
     for layer, gradient in zip(trace.layers, gradients, strict=True):
-        each = terms(layer, gradient)
+        each = terms(layer, gradient, rows)
         if centring:
-            each = each.addcmul_(layer.kept[0], each.sum(-1, keepdim=True), value=-centring)
-        maps.append(layer.place.paint(each.sum((-3, -2))))
+            shares = layer.kept[0]
+            shares = shares if layer.site.is_softmax else F.normalize(shares, p=1, dim=-1)
+            each = each.addcmul_(shares, each.sum(-1, keepdim=True), value=-centring)
+        maps.append(layer.site.paint(each.sum((-3, -2))))
     return trace.total(maps)
 
 
 def bicam(tracer: Tracer, *, layers: int | None = None, temperature: float = 2.0) -> Tensor:
-    depth, rows = tracer.layout.depth, tracer.layout.rows
-    if layers is not None and layers > depth:
-        raise BicamError(f"layers is {layers}, but the model has {depth}")
-    rules = Rules() if rows else HELD_NORMS
-    trace = tracer.cut(tempered(rows, temperature), layers or window(depth), rules)
-    return trace.linear_maps(tracer.scores(trace.logits), lambda g: evidence(trace, g))
+    structure, rows = tracer.structure, tracer.structure.rows
+    if layers is not None and layers > structure.depth:
+        raise BicamError(f"layers is {layers}, but the model has {structure.depth}")
+    sites = structure.last(layers) if layers else structure.last_share(WINDOW)
+    trace = tracer.cut(tempered(rows, temperature), sites, PLAIN if rows else HELD_NORMS)
+    return trace.linear_maps(tracer.scores(trace.logits), lambda g: evidence(trace, g, rows))
 
 
 METHOD = Method(
     "bicam",
     bicam,
     signed=True,
-    memory=1,
-    linear=True,
+    cost_of=always(memory=1, linear=True),
     checks={"layers": check_count, "temperature": check_positive},
 )

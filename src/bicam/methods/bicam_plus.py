@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.errors import check_share, check_switch
-from bicam.methods._method import Method
-from bicam.methods.bicam import evidence, tempered, terms, window
-from bicam.tracing import BALANCED, HELD_NORMS, Flow, Plan, Rules, Tracer
+from bicam.methods._method import Cost, Method
+from bicam.methods.bicam import WINDOW, evidence, tempered
+from bicam.tracing import BALANCED, HELD_NORMS, PLAIN, Flow, Plan, Rules, Tracer
 
 TEMPERATURE, RIVALS = 2.0, 0.7
 SHIFTS = ((0, 0), (-1, -1), (1, 0), (0, 1))
@@ -41,24 +41,23 @@ def _shifted_view(
     tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, centring: float
 ) -> Tensor:
     """Both terms `[images, classes, 2, rows, cols]` of a shifted input, moved back."""
-    layout, inputs = tracer.layout, tracer.inputs
-    first = layout.depth - window(layout.depth)
-    cell = [
-        layout.places[first].merged * s * n
-        for s, n in zip(layout.patch_span, inputs.shape[2:], strict=True)
-    ]
+    structure, inputs = tracer.structure, tracer.inputs.pixels
+    sites = structure.last_share(WINDOW)
+    finest = max((site.grid for site in structure.sites if site in sites), key=lambda g: g.size)
+    cell = [axis.pitch for axis in finest]
     down, across = pixels = [
         round(thirds * side / 3) for thirds, side in zip(shift, cell, strict=True)
     ]
     shifted = F.pad(inputs, (across, -across, down, -down), mode="replicate")
     trace = tracer.trace(
-        Plan(tempered(layout.rows, TEMPERATURE), Flow.VALUES, first, rules, True), shifted
+        Plan(tempered(structure.rows, TEMPERATURE), Flow.VALUES, sites, rules, True), shifted
     )
     count = len(trace.layers)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         tokens = trace.input_terms(gradients[count:])
-        return torch.stack([evidence(trace, gradients[:count], centring), tokens], dim=1)
+        attended = evidence(trace, gradients[:count], structure.rows, centring)
+        return torch.stack([attended, tokens], dim=1)
 
     at = [layer.output for layer in trace.layers] + [layer.input for layer in trace.layers]
     maps = trace.maps(tracer.scores(trace.logits, rivals), read, at)
@@ -76,21 +75,6 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, centring: float) -> T
     return (attended + tokens * sizes[0] / sizes[1].clamp(min=1e-30)) / 2
 
 
-def evidence_by_head(tracer: Tracer) -> Tensor:
-    """The patches' total evidence for the first class in each head, `[images, layers x heads]`."""
-    layout = tracer.layout
-    trace = tracer.cut(tempered(layout.rows, TEMPERATURE), window(layout.depth), BALANCED)
-
-    def read(gradients: Sequence[Tensor]) -> Tensor:
-        totals = []
-        for layer, gradient in zip(trace.layers, gradients, strict=True):
-            by_head = terms(layer, gradient)[..., layer.place.prefix :].sum((2, 3))
-            totals.append(by_head.unflatten(0, (len(trace.logits), -1)).sum(1))
-        return torch.cat(totals, dim=1)
-
-    return trace.maps(tracer.scores(trace.logits, RIVALS), read)[:, 0]
-
-
 def bicam_plus(
     tracer: Tracer,
     *,
@@ -100,13 +84,13 @@ def bicam_plus(
     centring: float = 0.5,
     smoothing: float = 0.25,
 ) -> Tensor:
-    layout = tracer.layout
-    rules = BALANCED if balanced else Rules() if layout.rows else HELD_NORMS
+    rows, sites = tracer.structure.rows, tracer.structure.last_share(WINDOW)
+    rules = BALANCED if balanced else PLAIN if rows else HELD_NORMS
     if thorough:
         return _thorough(tracer, rules, rivals, centring)
-    trace = tracer.cut(tempered(layout.rows, TEMPERATURE), window(layout.depth), rules)
+    trace = tracer.cut(tempered(rows, TEMPERATURE), sites, rules)
     maps = trace.linear_maps(
-        tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, centring)
+        tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, centring)
     )
     return _resample(maps, *[(smoothing / 2, smoothing / 2)] * 2)
 
@@ -115,8 +99,7 @@ METHOD = Method(
     "bicam+",
     bicam_plus,
     signed=True,
-    memory=1,
-    linear=True,
+    cost_of=lambda settings: Cost(4) if settings["thorough"] else Cost(1, linear=True),
     checks=dict.fromkeys(("thorough", "balanced"), check_switch)
     | dict.fromkeys(("rivals", "centring", "smoothing"), check_share),
 )

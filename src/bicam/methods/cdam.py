@@ -8,20 +8,30 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from bicam.methods._method import Method
-from bicam.tracing import Flow, Plan, Pooling, Steps, Tracer
+from bicam.errors import BicamError
+from bicam.methods._method import Method, always
+from bicam.tracing import Flow, Plan, Steps, Tracer
+
+_NEEDS = "cdam needs a last block whose attention starts with a linear layer on its tokens"
 
 
 def cdam(tracer: Tracer) -> Tensor:
-    last = tracer.layout.depth - 1 - (tracer.layout.pooling is Pooling.ATTENTION)
-    watcher = Steps(Plan(flow=Flow.FULL, first=last))
-    trace = tracer.run(watcher)
-    tokens = next(step.input for step in watcher.steps if step.linear)
+    sites = tracer.structure.sites
+    blocks = [site for site in sites if site.shape[0] >= site.shape[1]] or [*sites]  # No pools.
+    steps = Steps(tracer.structure, Plan(flow=Flow.FULL, sites=blocks[-1:]))
+    trace = tracer.run(steps)
+    step = next((step for step in steps.steps if step.in_attention), None)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
-        return trace.layers[0].place.paint((tokens.float() * gradients[0]).sum(-1))
+        assert step is not None
+        values = steps.paint(step, (step.input.float() * gradients[0]).sum(-1), trace.grid)
+        if values is None:
+            raise BicamError(_NEEDS)
+        return values
 
-    return trace.maps(tracer.scores(trace.logits), read, at=[tokens])
+    if step is None:
+        raise BicamError(_NEEDS)
+    return trace.maps(tracer.scores(trace.logits), read, at=[step.input])
 
 
-METHOD = Method("cdam", cdam, signed=True, memory=1)
+METHOD = Method("cdam", cdam, signed=True, cost_of=always(memory=1))

@@ -9,42 +9,44 @@ import torch
 from torch import Tensor
 
 from bicam.errors import BicamError
-from bicam.methods._method import CLASS_TOKEN, Method
+from bicam.methods._method import CLASS_TOKEN, Method, always
 from bicam.tracing import Plan, Tracer
 
 MAX_PATCHES = 576
 _UNIT = 2**28  # SciPy's solver takes 32-bit integers, and no flow exceeds 1.
 
 
-def maximum_flows(capacities: np.ndarray, first: int) -> np.ndarray:
-    """For capacities `[layers, tokens, tokens]`, the flow to each input token from `first` on."""
+def maximum_flows(capacities: np.ndarray, source: slice, patches: list[int]) -> np.ndarray:
+    """For capacities `[layers, tokens, tokens]`, the flow from one top token to these inputs."""
     from scipy import sparse
     from scipy.sparse.csgraph import maximum_flow
 
     edges = np.rint(capacities * _UNIT).astype(np.int32)[::-1]
     tokens, flows = edges.shape[1], np.zeros(edges.shape[1], np.float32)
     if len(edges) == 1:
-        return capacities[0, 0]
+        return capacities[0, source.start]
     # Node 0 is the source, each level's tokens follow from the top down, and the sink is last.
-    levels = sparse.block_diag([edges[0, :1], *edges[1:-1], np.ones((tokens, 1), np.int32)])
+    levels = sparse.block_diag([edges[0, source], *edges[1:-1], np.ones((tokens, 1), np.int32)])
     size = levels.shape[0] + 1
     graph = sparse.csr_array((levels.data, (levels.row, levels.col + 1)), shape=(size, size))
     graph.eliminate_zeros()
-    for patch in range(first, tokens):
+    for patch in patches:
         graph.data[-tokens:] = edges[-1, :, patch]
         flows[patch] = maximum_flow(graph, 0, size - 1).flow_value / _UNIT
     return flows
 
 
 def flow(tracer: Tracer) -> Tensor:
-    place = tracer.layout.places[0]
-    if (patches := place.grid[0] * place.grid[1]) > MAX_PATCHES:
-        raise BicamError(f"flow takes at most {MAX_PATCHES} patches, not {patches}: use rollout")
+    site, source = tracer.structure.sites[0], tracer.structure.class_token
+    if len(patches := site.keys.placed.nonzero()[:, 0].tolist()) > MAX_PATCHES:
+        raise BicamError(
+            f"flow takes at most {MAX_PATCHES} patches, not {len(patches)}: use rollout"
+        )
     layers = tracer.trace(Plan(lambda attention: attention.weights().mean(1))).layers
     mixings = torch.stack([layer.kept for layer in layers], dim=1).cpu().numpy()
     capacities = (mixings + np.eye(mixings.shape[-1])) / 2
-    flows = np.stack([maximum_flows(image, place.prefix) for image in capacities])
-    return place.paint(torch.from_numpy(flows))
+    flows = np.stack([maximum_flows(image, source, patches) for image in capacities])
+    return site.paint(torch.from_numpy(flows))
 
 
-METHOD = Method("flow", flow, False, by_class=False, poolings=CLASS_TOKEN, memory=8)
+METHOD = Method("flow", flow, False, by_class=False, poolings=CLASS_TOKEN, cost_of=always(memory=8))

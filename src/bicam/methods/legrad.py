@@ -14,10 +14,11 @@ def legrad(tracer: Tracer) -> Tensor:
     trace = tracer.trace(Plan(Attention.values, Flow.CUT, tokens=True))
 
     def own_map(layer: Layer) -> Tensor:
-        logits = tracer.head(layer.result.mean(1, keepdim=True).expand_as(layer.result))
+        assert layer.site.block is not None
+        logits = tracer.head(layer.site.block.averaged(layer.result))
         return trace.maps(
             tracer.scores(logits),
-            lambda g: layer.place.paint(weight_gradient(g[0], layer.kept).relu_().mean((1, 2))),
+            lambda g: layer.site.paint(weight_gradient(g[0], layer.kept).relu_().mean((1, 2))),
             at=[layer.output],
         )
 

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from bicam.errors import check_share
-from bicam.methods._method import Method
+from bicam.errors import BicamError, check_share
+from bicam.methods._method import Method, always
 from bicam.tracing import BALANCED, Flow, Plan, Steps, Tracer
 
 
 def libragrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
-    watcher = Steps(Plan(flow=Flow.VALUES, rules=BALANCED, tokens=True))
+    if tracer.structure.convolutions:
+        raise BicamError("libragrad is not defined for a model with convolutions among its blocks")
+    watcher = Steps(tracer.structure, Plan(flow=Flow.VALUES, rules=BALANCED))
     trace = tracer.run(watcher)
     inputs = [layer.input for layer in trace.layers]
     biased = [(step, step.bias) for step in watcher.steps if step.bias is not None]
@@ -21,7 +23,7 @@ def libragrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     def read(gradients: Sequence[Tensor]) -> Tensor:
         total = trace.input_terms(gradients[: len(inputs)])
         for (step, bias), gradient in zip(biased, gradients[len(inputs) :], strict=True):
-            term = watcher.paint(step, gradient.float() @ bias.float())
+            term = watcher.paint(step, gradient.float() @ bias.float(), trace.grid)
             total = total if term is None else total + term
         return total
 
@@ -29,4 +31,6 @@ def libragrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     return trace.maps(tracer.scores(trace.logits, rivals), read, at)
 
 
-METHOD = Method("libragrad", libragrad, signed=True, memory=8, checks={"rivals": check_share})
+METHOD = Method(
+    "libragrad", libragrad, signed=True, cost_of=always(memory=8), checks={"rivals": check_share}
+)

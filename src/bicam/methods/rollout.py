@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bicam.methods._method import CLASS_TOKEN, Method
-from bicam.tracing import Plan, Tracer
+from bicam.methods._method import CLASS_TOKEN, Method, always
+from bicam.tracing import Plan, Structure, Tracer
 
 
-def roll_out(mixings: Sequence[Tensor]) -> Tensor:
-    """Row 0 of `(I + M_L) ... (I + M_1)`, as a chain of vector products."""
+def roll_out(mixings: Sequence[Tensor], structure: Structure) -> Tensor:
+    """The class token's row of `(I + M_L) ... (I + M_1)`, as a chain of vector products."""
     row = torch.zeros_like(mixings[0][:, 0])
-    row[:, 0] = 1
+    row[:, structure.class_token] = 1
     for mixing in reversed(mixings):
         row = row + (row[:, :, None] * mixing).sum(1)
     return row
@@ -23,7 +23,10 @@ def roll_out(mixings: Sequence[Tensor]) -> Tensor:
 
 def rollout(tracer: Tracer) -> Tensor:
     layers = tracer.trace(Plan(lambda attention: attention.weights().mean(1))).layers
-    return layers[0].place.paint(roll_out([layer.kept for layer in layers])) / 2 ** len(layers)
+    row = roll_out([layer.kept for layer in layers], tracer.structure)
+    return layers[0].site.paint(row) / 2 ** len(layers)
 
 
-METHOD = Method("rollout", rollout, False, by_class=False, poolings=CLASS_TOKEN, memory=1)
+METHOD = Method(
+    "rollout", rollout, False, by_class=False, poolings=CLASS_TOKEN, cost_of=always(memory=1)
+)

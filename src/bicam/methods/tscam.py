@@ -7,7 +7,7 @@ from typing import cast
 
 from torch import Tensor
 
-from bicam.methods._method import Method
+from bicam.methods._method import Method, always
 from bicam.models.networks import TsCam
 from bicam.tracing import Pass, Plan, Tracer
 
@@ -15,13 +15,15 @@ from bicam.tracing import Pass, Plan, Tracer
 def tscam(tracer: Tracer) -> Tensor:
     network, class_maps = cast(TsCam, tracer.model.module), []
 
-    def classify(inputs: Tensor) -> Tensor:
-        class_maps.append(network.class_maps(tracer.model.place(inputs)).float())
+    def classify() -> Tensor:
+        class_maps.append(network.class_maps(tracer.model.place(tracer.inputs.pixels)).float())
         return class_maps[0].mean((2, 3))
 
-    trace = tracer.run(Pass(Plan(lambda a: a.weights(1)[:, :, 0].mean(1))), forward=classify)
-    attention = trace.total(layer.place.paint(layer.kept) for layer in trace.layers)
+    row = tracer.structure.class_token
+    plan = Plan(lambda a: a.weights(row)[:, :, 0].mean(1))
+    trace = tracer.run(Pass(tracer.structure, plan), classify)
+    attention = trace.total(layer.site.paint(layer.kept) for layer in trace.layers)
     return tracer.scores(class_maps[0]) * attention[:, None]
 
 
-METHOD = Method("tscam", tscam, signed=True, memory=1, network=TsCam)
+METHOD = Method("tscam", tscam, signed=True, cost_of=always(memory=1), network=TsCam)

@@ -7,18 +7,19 @@ from typing import cast
 
 from torch import Tensor
 
-from bicam.methods._method import Method
-from bicam.models import probabilities
+from bicam.methods._method import Method, always
 from bicam.models.networks import VitShapley
 from bicam.tracing import Tracer
 
 
 def vit_shapley(tracer: Tracer) -> Tensor:
     network, model = cast(VitShapley, tracer.model.module), tracer.model
-    inputs = model.place(tracer.inputs)
-    tracer.settle(model(inputs))
-    full = probabilities(network.surrogate_logits(inputs), model.task)
+    inputs = model.place(tracer.inputs.pixels)
+    tracer.settle(tracer.forward())
+    full = tracer.structure.readout.probabilities(network.surrogate_logits(inputs))
     return tracer.scores(network.shapley_values(inputs, full)).unflatten(2, network.grid)
 
 
-METHOD = Method("vit-shapley", vit_shapley, signed=True, memory=1, network=VitShapley)
+METHOD = Method(
+    "vit-shapley", vit_shapley, signed=True, cost_of=always(memory=1), network=VitShapley
+)

@@ -1,7 +1,24 @@
 """One thin adapter per model library, and the `Model` that the rest of the package uses."""
 
-from bicam.models.adapter import Windows
 from bicam.models.loading import Source, load
-from bicam.models.model import MULTI_LABEL, SINGLE_LABEL, Model, probabilities
+from bicam.models.model import Model
+from bicam.models.readout import (
+    MULTI_LABEL,
+    ONE_OUTPUT,
+    REGRESSION,
+    SINGLE_LABEL,
+    Reading,
+    Readout,
+)
 
-__all__ = ["MULTI_LABEL", "SINGLE_LABEL", "Model", "Source", "Windows", "load", "probabilities"]
+__all__ = [
+    "MULTI_LABEL",
+    "ONE_OUTPUT",
+    "REGRESSION",
+    "SINGLE_LABEL",
+    "Model",
+    "Reading",
+    "Readout",
+    "Source",
+    "load",
+]

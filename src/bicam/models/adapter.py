@@ -1,10 +1,9 @@
 """What the package needs to know about a model library."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -20,15 +19,6 @@ NO_HEAD = (
 )
 
 
-class Windows(NamedTuple):
-    """How a Swin block cuts its token grid into windows."""
-
-    grid: tuple[int, int]
-    size: tuple[int, int]
-    shift: tuple[int, int]
-    pads_first: bool
-
-
 def lineage(module: nn.Module) -> frozenset[str]:
     """The dotted names of a module's class and its bases: `isinstance` with no import."""
     return _dotted(type(module).__mro__)
@@ -41,15 +31,6 @@ def _dotted(kinds: tuple[type, ...]) -> frozenset[str]:
 
 class Adapter(ABC):
     name: ClassVar[str]
-
-    blocks: ClassVar[frozenset[str]]
-    """Classes that hold one attention and its MLP. Prefix tokens come first, patches by rows."""
-
-    pools: ClassVar[frozenset[str]] = frozenset()
-    """Attention-pooling heads, which count as one more block."""
-
-    not_for_rows: ClassVar[Mapping[str, Any]] = {}
-    """Block arguments to replace when a block is called on its prefix tokens alone."""
 
     @abstractmethod
     def owns(self, module: nn.Module) -> bool:
@@ -81,14 +62,6 @@ class Adapter(ABC):
     def tokens(self, module: Any, inputs: Tensor) -> Tensor:
         """The last block's tokens after the final norm."""
 
-    @abstractmethod
-    def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
-        """The windows of a block that is being called with `args`; None for global attention."""
-
-    @abstractmethod
-    def projection(self, block: Any) -> nn.Module:
-        """The output projection of a block's attention."""
-
     def rename(self, module: Any, state: State) -> State:
         """A saved state under the keys that the module has in memory."""
         return state
@@ -101,12 +74,17 @@ class Adapter(ABC):
         """Take on what a fine-tune's folder says of it. True if that includes its labels."""
         return False
 
-    def multi_label(self, module: Any) -> bool:
+    def task(self, module: Any) -> str | None:
+        """What the model's config says that it was trained for."""
+        return None
+
+    def projects(self, module: Any) -> bool:
+        """Whether what looks like its head is a CLIP tower's projection."""
         return False
 
-    def keywords(self, module: Any, inputs: Tensor) -> dict[str, Any]:
-        """What the model's `forward` needs beside the pixels."""
-        return {}
+    def call(self, wrapper: nn.Module, module: Any, pixels: Tensor, **extras: Any) -> Any:
+        """Call a model as the library expects, through the `wrapper` around it or itself."""
+        return wrapper(pixels, **extras)
 
 
 def head_size(state: State) -> int | None:

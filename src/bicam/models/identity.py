@@ -2,29 +2,41 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bicam.batching import in_batches
 from bicam.errors import failing_as
-from bicam.images import Preprocess
+from bicam.images import Inputs, Preprocess
 from bicam.models.model import Model
+from bicam.models.readout import Readout
 
 FIELDS = ("weights", "preprocess", "behaviour")
 _PROBES = 2
 
 
-def identify(model: Model, shape: Sequence[int] | None = None) -> dict[str, Any]:
-    """The `FIELDS` as JSON values. `shape` is that of an input, by default a photo's."""
-    behaviour = _behaviour(model, shape or model.blank_input(any_shape=True).shape)
-    preprocess = model.preprocess and model.preprocess.stored()
-    return {"weights": weights_digest(model), "preprocess": preprocess, "behaviour": behaviour}
+class Identity(NamedTuple):
+    fields: dict[str, Any]
+    """The `FIELDS` as JSON values."""
+    readout: Readout
 
 
-def output_count(identity: Mapping[str, Any]) -> int:
-    return len(identity["behaviour"]["outputs"]) // _PROBES
+def identify(model: Model, example: Inputs | None = None) -> Identity:
+    """`example` gives the shapes of the model's input, by default a photo's."""
+    example = example or Inputs(model.blank_input(any_shape=True)[None])
+    others = {
+        name: {"shape": list(value.shape[1:]), "dtype": str(value.dtype).removeprefix("torch.")}
+        if isinstance(value, Tensor) and value.ndim
+        else {"value": value.item() if isinstance(value, Tensor) else value}
+        for name, value in example.extras.items()
+    }
+    behaviour, readout = _behaviour(model, example.pixels.shape[1:], others)
+    preprocess = model.known_preprocess and model.known_preprocess.stored()
+    fields = {"weights": weights_digest(model), "preprocess": preprocess, "behaviour": behaviour}
+    return Identity(fields, readout)
 
 
 def weights_digest(model: Model) -> str:
@@ -49,16 +61,17 @@ def mismatch(stored: Mapping[str, Any], model: Model) -> str | None:
     """In words, what the stored result had that `model` has not, as far as both say."""
     if stored["weights"] != weights_digest(model):
         return "another model, or other weights or dtype"
-    steps = model.preprocess
+    steps = model.known_preprocess
     if (
         stored["preprocess"]
         and steps
         and not _same_preprocess(stored["preprocess"], steps.stored())
     ):
         return "other preprocessing"
-    behaviour = stored.get("behaviour")
-    if behaviour and not _same_behaviour(behaviour, _behaviour(model, behaviour["shape"])):
-        return "another model, which has the same weights but gives other outputs"
+    if behaviour := stored.get("behaviour"):
+        now, _ = _behaviour(model, behaviour["shape"], behaviour["inputs"])
+        if not _same_behaviour(behaviour, now):
+            return "another model, which has the same weights but gives other outputs"
     return None
 
 
@@ -66,17 +79,34 @@ def _same_preprocess(stored: dict[str, Any], current: dict[str, Any]) -> bool:
     return Preprocess.from_stored(stored).stored() == current
 
 
-def _behaviour(model: Model, shape: Sequence[int]) -> dict[str, Any]:
-    """Outputs on fixed inputs. Their rounding varies with the machine, so they are not hashed."""
-    with failing_as(f"{model.name} fails on an input of shape {list(shape)}"):
-        outputs = model.predict(_probes(shape)).cpu().nan_to_num()
+def _behaviour(
+    model: Model, shape: Sequence[int], others: Mapping[str, Any]
+) -> tuple[dict[str, Any], Readout]:
+    """Outputs on fixed inputs. Their rounding varies with the machine, so they are not hashed.
+
+    The `others` of the model's inputs are filled with ones, which suit a table, ids and a mask.
+    """
+    extras = {
+        name: form["value"]
+        if "value" in form
+        else torch.ones(_PROBES, *form["shape"], dtype=getattr(torch, form["dtype"]))
+        for name, form in others.items()
+    }
+    inputs = Inputs(_probes(shape), extras)
+    with failing_as(f"{model.name} failed on an input of shape {list(shape)}"):
+        readings = list(
+            in_batches(lambda some: model.infer(inputs[some]), range(_PROBES), lambda _: _PROBES)
+        )
+    outputs = torch.cat([reading.columns for reading in readings]).cpu().nan_to_num()
     # A GPU rounds float32 convolutions to ten bits by default.
     least = 1e-4 if model.device.type == "cpu" else 3e-3
-    return {
+    behaviour = {
         "shape": list(shape),
+        "inputs": dict(others),
         "outputs": [float(f"{value:.6g}") for value in outputs.flatten().tolist()],
         "tolerance": max(least, 8 * torch.finfo(model.dtype).eps),
     }
+    return behaviour, readings[0].readout
 
 
 def _probes(shape: Sequence[int]) -> Tensor:

@@ -19,7 +19,9 @@ from bicam.labels import read_labels
 from bicam.models import trained
 from bicam.models.adapter import NO_HEAD, Adapter
 from bicam.models.hub import CONFIG, WEIGHTS, Files, resolve
-from bicam.models.model import MULTI_LABEL, SINGLE_LABEL, Model
+from bicam.models.model import Model
+from bicam.models.outputs import Output
+from bicam.models.readout import TASKS, Readout
 from bicam.models.registry import ADAPTERS, library_model, unwrap
 from bicam.models.weights import PEFT_CONFIG, FullWeights, PeftWeights, Weights, read_weights
 
@@ -38,6 +40,7 @@ def load(
     preprocess: Any = None,
     labels: PathLike | Iterable[str] | Mapping[Any, str] | None = None,
     task: str | None = None,
+    output: Output | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
 ) -> Model:
@@ -54,7 +57,8 @@ def load(
         weights_key: Which set of weights to take from a file with several, such as "model_ema".
         preprocess: A `Preprocess`, a torchvision pipeline or an image processor.
         labels: Class names in order, or a text or JSON file of them.
-        task: "single-label" (softmax) or "multi-label" (sigmoid).
+        task: "single-label" (softmax), "multi-label" (sigmoid) or "regression" (values).
+        output: What to explain of all that `forward` returns: a key, an index or a function.
         device: By default the best one present for a named model; a module stays where it is.
         dtype: Such as "bfloat16". A module is copied before its dtype or weights change.
     """
@@ -69,6 +73,7 @@ def load(
         headless=False,
         revision=revision,
         weights_key=weights_key,
+        output=output,
     )
 
 
@@ -84,6 +89,7 @@ def open_model(
     headless: bool,
     revision: str | None = None,
     weights_key: str | None = None,
+    output: Output | None = None,
 ) -> Model:
     """`load`, optionally accepting a backbone that is about to be given a head."""
     given: dict[str, Any] = {}
@@ -92,8 +98,16 @@ def open_model(
     if labels is not None:
         given["labels"] = read_labels(labels)
     if task is not None:
-        check_choice("task", task, (SINGLE_LABEL, MULTI_LABEL))
-        given["task"] = task
+        check_choice("task", task, TASKS)
+        given["stated_task"] = task
+    if output is not None:
+        if isinstance(output, bool) or not (isinstance(output, str | int) or callable(output)):
+            raise BicamError(f"output is a key, an index or a function, not {output!r}")
+        given["output"] = output
+        if labels is None and not isinstance(source, Model):
+            given["labels"] = None  # The model's own names are for its own columns.
+    if device is not None:
+        given["stated_device"] = True
     if isinstance(dtype, str):
         check_choice("dtype", dtype, DTYPES)
         dtype = getattr(torch, dtype)
@@ -124,12 +138,12 @@ def open_model(
                 model.module.to(device=device, dtype=dtype)
 
     model = replace(model, **given) if given else model
-    if library := library_model(model.module):
-        heads = library[0].heads(library[1])
-        if not heads and not headless:
+    if not headless and model.output is None and (library := library_model(model.module)):
+        if not library.heads and not model.stated_task:
             raise BicamError(NO_HEAD.format(name=model.name))
-        if labels is not None and (count := getattr(heads and heads[0], "out_features", 0)) > 1:
-            model.class_names(count)
+        count = getattr(library.heads and library.heads[0], "out_features", 0)
+        if labels is not None and count:
+            Readout.of(count, model.stated_task, model.labels)  # Checks the number of labels.
     return model
 
 
@@ -219,11 +233,11 @@ def _by_config(files: Files) -> Adapter:
 
 def _describe(module: nn.Module, name: str | None = None, download: bool = False) -> Model:
     module = unwrap(module)
-    preprocess, labels, task = None, None, SINGLE_LABEL
+    preprocess, labels, task = None, None, None
     if library := library_model(module):
         adapter, inner = library
         labels = adapter.labels(inner)
-        task = MULTI_LABEL if adapter.multi_label(inner) else SINGLE_LABEL
+        task = adapter.task(inner)
         with suppress(BicamError):  # Tensors need none. Photos make `Model` ask again, and raise.
             preprocess = adapter.preprocess(inner, download)
     return Model(module, name or type(module).__name__, preprocess, labels, task)
@@ -242,6 +256,6 @@ def _tune(model: Model, tuned: Weights, keep_labels: bool) -> Model:
     after = _describe(module, download=True)
     if after.preprocess != before.preprocess:
         model = replace(model, preprocess=after.preprocess)
-    if after.task != before.task:
-        model = replace(model, task=after.task)
+    if after.stated_task != before.stated_task:
+        model = replace(model, stated_task=after.stated_task)
     return replace(model, labels=after.labels or labels) if has_labels else model

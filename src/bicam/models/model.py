@@ -1,69 +1,59 @@
 """A module together with what is needed to feed it and to read its output."""
 
-import hashlib
-import sys
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any, final
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar, final
 
 import torch
 from torch import Tensor, nn
 
-from bicam.errors import BicamError
-from bicam.images import Preprocess
-from bicam.labels import Labels, labels_for
-from bicam.models.adapter import NO_HEAD
-from bicam.models.registry import library_model, logits_of, wrapped_attribute
+from bicam.errors import BicamError, check_count
+from bicam.images import (
+    Batch,
+    Entry,
+    Extras,
+    Images,
+    Inputs,
+    Photo,
+    Preprocess,
+    Progress,
+    each_batch,
+    list_images,
+    read_extras,
+)
+from bicam.models.freezing import frozen
+from bicam.models.outputs import Output, pick
+from bicam.models.readout import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Reading, Readout
+from bicam.models.registry import call, library_model
+from bicam.models.squashing import Squashes
 
-SINGLE_LABEL, MULTI_LABEL = "single-label", "multi-label"
-
-# Flags and forwards are shared between threads, and two models may share a backbone.
-_lock = threading.RLock()
-
-
-def probabilities(logits: Tensor, task: str) -> Tensor:
-    return logits.sigmoid() if task == MULTI_LABEL else logits.softmax(-1)
-
-
-@contextmanager
-def overriding(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an instance attribute, and leave no trace of it afterwards."""
-    attributes = vars(owner)
-    had, old = name in attributes, attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if had:
-            attributes[name] = old
-        else:
-            del attributes[name]
-
-
-def _set_learning(weights: list[nn.Parameter], learning: bool) -> None:
-    for weight in weights:
-        weight.requires_grad = learning
+T = TypeVar("T")
 
 
 @final
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """The result of `bicam.load`. Calling it on model input gives float32 logits.
-
-    A head with one logit z is presented as two classes with logits -z and z, and a sigmoid.
-    """
+    """The result of `bicam.load`. Calling it on model input gives its float32 output columns."""
 
     module: nn.Module
     name: str
     preprocess: Preprocess | None
     labels: tuple[str, ...] | None
-    task: str
-    one_logit: bool = False
+    stated_task: str | None = None
+    """By the user or the model's config. Without one, the output's form decides."""
+    output: Output | None = None
+    stated_device: bool = False
+    """Whether the user chose the device, so that a cluster's workers must keep to its kind."""
 
     def __repr__(self) -> str:
         return f"Model({self.name}; {self.task}; {self.preprocess or 'preprocessing unknown'})"
+
+    @property
+    def task(self) -> str:
+        """As far as is known without running the model. A `Readout` has the last word."""
+        return self.stated_task or SINGLE_LABEL
 
     @property
     def device(self) -> torch.device:
@@ -76,45 +66,110 @@ class Model:
     def _weight(self) -> Tensor:
         return next((p for p in self.module.parameters() if p.is_floating_point()), torch.empty(0))
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        output = logits_of(self.module, self.place(inputs))
-        if not isinstance(output, Tensor) or output.ndim > 2:
-            raise BicamError(NO_HEAD.format(name=self.name))
-        if output.numel() == len(inputs):
-            self.note_one_logit()
-            output = output.reshape(-1, 1)
-            output = torch.cat([-output, output], dim=1)
-        if output.ndim != 2 or len(output) != len(inputs):
-            raise BicamError(f"{self.name} gave {list(output.shape)} for {len(inputs)} images")
-        return output.float()
-
-    def note_one_logit(self) -> None:
-        """The size of a user's own head shows only when it runs."""
-        self.one_logit, self.task = True, MULTI_LABEL
-        if self.labels and len(self.labels) == 1:
-            self.labels = (f"not {self.labels[0]}", *self.labels)
-
-    def place(self, inputs: Tensor) -> Tensor:
+    def place(self, pixels: Tensor) -> Tensor:
         weight = self._weight()
-        return inputs.to(weight.device, weight.dtype)
+        return pixels.to(weight.device, weight.dtype)
 
-    def predict(self, inputs: Tensor) -> Tensor:
-        """Logits in eval mode, with no graph."""
+    def frozen(self) -> AbstractContextManager[list[nn.Module]]:
+        """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
+        return frozen(self.module)
+
+    def read(self, inputs: Inputs, may_squash: bool = True) -> Reading:
+        """Call the module as it is. A classifier's final softmax or sigmoid is looked through.
+
+        A caller who knows that there is none saves the search with `may_squash`.
+        """
+        weight = self._weight()
+        inputs = inputs.to(weight.device, weight.dtype)
+        squashes = Squashes() if may_squash and self.stated_task != REGRESSION else None
+        with squashes or nullcontext():
+            returned = call(self.module, inputs.pixels, **inputs.extras)
+            outputs = pick(returned, self.output, len(inputs), self.name)
+        logits = squashes.behind(outputs) if squashes else None
+        outputs, sigmoid = logits or (outputs, False)
+        readout = Readout.of(outputs.shape[1], self.stated_task, self.labels, sigmoid)
+        return Reading(readout.columns(outputs.float()), readout, logits is not None)
+
+    def __call__(self, inputs: Inputs | Tensor) -> Tensor:
+        return self.read(inputs if isinstance(inputs, Inputs) else Inputs(inputs)).columns
+
+    def infer(self, inputs: Inputs) -> Reading:
+        """`read` in eval mode, with no graph."""
         with self.frozen(), torch.no_grad():
-            return self(inputs)
+            return self.read(inputs)
 
-    def class_names(self, count: int) -> Labels:
-        return labels_for(self.labels, count)
+    def predict(
+        self, images: Images, *, inputs: Extras | None = None, batch_size: int | None = None
+    ) -> Tensor:
+        """The logits or values, `[images, outputs]`, of anything that `explain` takes."""
+        batches = self.each_batch(
+            lambda batch: self.infer(batch.inputs).columns,
+            list_images(images),
+            inputs=inputs,
+            batch_size=batch_size,
+        )
+        return torch.cat(list(batches))
+
+    def each_batch(
+        self,
+        work: Callable[[Batch], T],
+        entries: Sequence[Entry],
+        *,
+        inputs: Extras | None = None,
+        batch_size: int | None = None,
+        memory: int = 1,
+        small: bool = False,
+        failures: list[str] | None = None,
+        progress: Progress | None = None,
+    ) -> Iterator[T]:
+        """`work` on batches of this model's input, which by default suit its `memory`."""
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        return each_batch(
+            work,
+            entries,
+            self.require_preprocess,
+            lambda image: batch_size or self.batch_size(image, memory),
+            extras=read_extras(inputs, len(entries)),
+            small=small,
+            failures=failures,
+            progress=progress,
+        )
+
+    def batch_size(self, image: Tensor, memory: int = 1) -> int:
+        """Images like this one per batch, for work that holds `memory` times the usual memory."""
+        usual = 8 if self.device.type == "cpu" else 256
+        return max(1, usual * 256**2 // (memory * max(256**2, image[0].numel())))
 
     def require_preprocess(self) -> Preprocess:
-        if self.preprocess is None and (library := library_model(self.module)):
-            self.preprocess = library[0].preprocess(library[1], download=True)
-        if self.preprocess is None:
-            raise BicamError(
-                f"the preprocessing of {self.name} is unknown, so it cannot take photos: give "
-                "load() a preprocess (or --size, --mean and --std), or pass preprocessed tensors"
-            )
-        return self.preprocess
+        if steps := self.preprocess or self._own_preprocess:
+            return steps
+        raise BicamError(
+            f"the preprocessing of {self.name} is unknown, so it cannot take photos: give "
+            "load() a preprocess (or --size, --mean and --std), or pass preprocessed tensors"
+        )
+
+    @property
+    def known_preprocess(self) -> Preprocess | None:
+        """The given one, or the model's own if photos have called for it."""
+        return self.preprocess or vars(self).get("_own_preprocess")
+
+    @cached_property
+    def _own_preprocess(self) -> Preprocess | None:
+        """Tensors need none, so that of a module which the user loaded is fetched late."""
+        library = library_model(self.module)
+        return library.adapter.preprocess(library.model, download=True) if library else None
+
+    def as_classifier(self, readout: Readout, what: str) -> "Model":
+        """For work that needs classes. One output with no stated task is then a binary logit."""
+        readout.require_classes(what)
+        return replace(self, stated_task=MULTI_LABEL) if readout.as_it_is else self
+
+    def example(self, image: Photo) -> Tensor:
+        """Zeros in the shape of this image as model input or, for a photo, of a square one."""
+        if isinstance(image, Tensor) and image.is_floating_point():
+            return torch.zeros(image.shape)
+        return self.blank_input(any_shape=True)
 
     def blank_input(self, any_shape: bool = False) -> Tensor:
         """Zeros in the shape of every preprocessed photo or, with `any_shape`, of a square one."""
@@ -126,43 +181,3 @@ class Model:
                 )
             shape = shape, shape
         return torch.zeros(len(steps.mean), *shape)
-
-    def batch_size(self, image: Tensor, weight: int = 1) -> int:
-        """Images like this one per batch, for work that holds `weight` times the usual memory."""
-        usual = 8 if self.device.type == "cpu" else 256
-        return max(1, usual * 256**2 // (weight * max(256**2, image[0].numel())))
-
-    @contextmanager
-    def frozen(self) -> Iterator[list[nn.Module]]:
-        """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
-        with _lock, ExitStack() as undo, torch.inference_mode(False):
-            modules = list(self.module.modules())
-            weights = [p for m in modules for p in m._parameters.values() if p is not None]
-            if weights and weights[0].is_inference():  # Such tensors cannot enter a graph.
-                for module in modules:
-                    for kind in ("_parameters", "_buffers"):
-                        held = vars(module)[kind].items()
-                        clones = {name: t if t is None else t.detach().clone() for name, t in held}
-                        undo.enter_context(overriding(module, kind, clones))
-                weights = []
-            learning = [weight for weight in weights if weight.requires_grad]
-            undo.callback(_set_learning, learning, True)
-            _set_learning(learning, False)
-            for module in modules:
-                for flag in ("training", "grad_checkpointing"):
-                    if vars(module).get(flag):
-                        undo.enter_context(overriding(module, flag, False))
-                if module._modules and (inner := wrapped_attribute(module)):
-                    undo.enter_context(overriding(module, "forward", getattr(module, inner)))
-            if "torch._dynamo" in sys.modules:
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
-            yield modules
-
-    def identity(self) -> dict[str, Any]:
-        """What stored results depend on: a fingerprint of the weights, and the preprocessing."""
-        digest = hashlib.sha256()
-        for tensor in self.module.state_dict().values():
-            if isinstance(tensor, Tensor):
-                digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        preprocess = self.preprocess and self.preprocess.stored()
-        return {"weights": digest.hexdigest(), "preprocess": preprocess}

@@ -6,13 +6,18 @@ from typing import final
 import torch
 from torch import Tensor, nn
 
-from bicam.models.registry import library_model, logits_of
+from bicam.models.outputs import pick
+from bicam.models.registry import call, library_model
 
 
 def tokens(backbone: nn.Module, inputs: Tensor) -> Tensor:
     library = library_model(backbone)
     assert library is not None
-    return library[0].tokens(library[1], inputs)
+    return library.adapter.tokens(library.model, inputs)
+
+
+def logits_of(module: nn.Module, inputs: Tensor) -> Tensor:
+    return pick(call(module, inputs), None, len(inputs), type(module).__name__)
 
 
 @final

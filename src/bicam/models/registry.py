@@ -1,14 +1,13 @@
-"""The adapters, and finding the one for a model or a block."""
+"""The adapters, and finding the one for a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bicam.errors import BicamError
 from bicam.models.adapter import Adapter, lineage
 from bicam.models.timm_adapter import Timm
 from bicam.models.torchvision_adapter import Torchvision
@@ -23,24 +22,25 @@ _WRAPPERS = {
 }
 
 
-_BLOCKS = {
-    name: adapter for adapter in ADAPTERS.values() for name in adapter.blocks | adapter.pools
-}
+class Library(NamedTuple):
+    """A library's model, with its adapter."""
+
+    adapter: Adapter
+    model: nn.Module
+
+    @property
+    def heads(self) -> list[nn.Linear]:
+        return self.adapter.heads(self.model)
 
 
 @cache
-def _first_match(names: frozenset[str]) -> tuple[Adapter | None, str | None]:
-    adapter = next((_BLOCKS[name] for name in names if name in _BLOCKS), None)
-    return adapter, next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
-
-
-def block_adapter(module: nn.Module) -> Adapter | None:
-    return _first_match(lineage(module))[0]
+def _wrapper_among(names: frozenset[str]) -> str | None:
+    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
 
 
 def wrapped_attribute(module: nn.Module) -> str | None:
     """Where a wrapper that changes only how a module is run keeps that module."""
-    return _first_match(lineage(module))[1]
+    return _wrapper_among(lineage(module))
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -49,11 +49,11 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
-def library_model(module: nn.Module) -> tuple[Adapter, nn.Module] | None:
+def library_model(module: nn.Module) -> Library | None:
     """The library's model that `module` is, under any PEFT wrapper; None for a user's own."""
     if "peft.peft_model.PeftModel" in lineage(module):
         module = module.get_base_model()  # type: ignore[operator]
-    return next(((a, module) for a in ADAPTERS.values() if a.owns(module)), None)
+    return next((Library(a, module) for a in ADAPTERS.values() if a.owns(module)), None)
 
 
 def merged_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
@@ -66,18 +66,8 @@ def merged_linear(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     return lambda x: F.linear(x, weight, bias)
 
 
-def logits_of(module: nn.Module, inputs: Tensor) -> Any:
-    """Call a model as its library expects, and take the logits out of what it returns."""
-    library = library_model(module)
-    output = module(inputs, **(library[0].keywords(library[1], inputs) if library else {}))
-    if isinstance(output, Mapping):
-        return output.get("logits", output)
-    if hasattr(output, "logits") or not isinstance(output, tuple | list):
-        return getattr(output, "logits", output)
-    tables = [entry for entry in output if isinstance(entry, Tensor) and entry.ndim == 2]
-    if len(tables) > 1:
-        raise BicamError(
-            f"{type(module).__name__} returns several tensors that could be the logits: "
-            "wrap it in a module that returns the logits alone"
-        )
-    return (tables or output)[0]
+def call(module: nn.Module, pixels: Tensor, /, **extras: Any) -> Any:
+    """Call a model as its library expects."""
+    if library := library_model(module):
+        return library.adapter.call(module, library.model, pixels, **extras)
+    return module(pixels, **extras)

@@ -1,16 +1,20 @@
 """timm's models."""
 
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, final
+from typing import Any, final
 
 from torch import Tensor, nn
 
 from bicam.errors import BicamError
 from bicam.images import Preprocess
 from bicam.labels import imagenet, read_labels
-from bicam.models.adapter import Adapter, Windows
+from bicam.models.adapter import Adapter
 from bicam.models.hub import CONFIG, Files, resolve
+
+_EMBEDDING_WIDTHS = (384, 512, 640, 768, 1024, 1152, 1280)
+"""Among timm's own checkpoints, only CLIP towers have a last layer of these sizes."""
 
 
 def _weight_files(config: dict[str, Any]) -> tuple[str, str]:
@@ -46,20 +50,6 @@ def _transform(**settings: Any) -> Preprocess:
 @final
 class Timm(Adapter):
     name = "timm"
-    blocks = frozenset(
-        f"timm.models.{name}"
-        for name in (
-            "vision_transformer.Block",
-            "vision_transformer.ResPostBlock",
-            "beit.Block",
-            "eva.EvaBlock",
-            "eva.EvaBlockPostNorm",
-            "swin_transformer.SwinTransformerBlock",
-            "swin_transformer_v2.SwinTransformerV2Block",
-        )
-    )
-    pools = frozenset({"timm.layers.attention_pool.AttentionPoolLatent"})
-    not_for_rows: ClassVar = {"rope": None}
 
     def owns(self, module: nn.Module) -> bool:
         return type(module).__module__.startswith("timm.") and hasattr(module, "get_classifier")
@@ -134,11 +124,15 @@ class Timm(Adapter):
     def tokens(self, module: Any, inputs: Tensor) -> Tensor:
         return module.forward_features(inputs)
 
-    def projection(self, block: Any) -> nn.Module:
-        return block.attn.proj
+    def projects(self, module: Any) -> bool:
+        from timm.models import get_pretrained_cfg
 
-    def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
-        if not hasattr(block, "shift_size"):
-            return None
-        grid = args[0].shape[1], args[0].shape[2]
-        return Windows(grid, tuple(block.window_size), tuple(block.shift_size), pads_first=False)
+        config = getattr(module, "pretrained_cfg", None) or {}
+        if module.num_classes not in _EMBEDDING_WIDTHS or "architecture" not in config:
+            return False
+        name = config["architecture"]
+        tagged = f"{name}.{config['tag']}" if config.get("tag") else name
+        with suppress(RuntimeError):  # For a tag that is not timm's own.
+            if getattr(get_pretrained_cfg(tagged), "num_classes", None) == module.num_classes:
+                return True
+        return "clip" in name

@@ -8,22 +8,18 @@ from torch import Tensor, nn
 
 from bicam.errors import BicamError
 from bicam.images import Preprocess
-from bicam.models.adapter import Adapter, Windows, head_size, load_state
+from bicam.models.adapter import Adapter, head_size, load_state
 from bicam.models.hub import CONFIG, Files
+
+_FAMILIES = {f"torchvision.models.{name}" for name in ("vision_transformer", "swin_transformer")}
 
 
 @final
 class Torchvision(Adapter):
     name = "torchvision"
-    blocks = frozenset(
-        {
-            "torchvision.models.vision_transformer.EncoderBlock",
-            "torchvision.models.swin_transformer.SwinTransformerBlock",
-        }
-    )
 
     def owns(self, module: nn.Module) -> bool:
-        return type(module).__module__ in {name.rpartition(".")[0] for name in self.blocks}
+        return type(module).__module__ in _FAMILIES
 
     def create(self, source: str | Files, pretrained: bool, headless: bool) -> nn.Module:
         from safetensors.torch import load_file
@@ -77,13 +73,3 @@ class Torchvision(Adapter):
         with module.encoder.register_forward_hook(lambda _, args, output: found.append(output)):
             module(inputs)
         return found[0]
-
-    def projection(self, block: Any) -> nn.Module:
-        return block.self_attention.out_proj
-
-    def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
-        if not hasattr(block, "attn"):
-            return None
-        grid, size = (args[0].shape[1], args[0].shape[2]), tuple(block.attn.window_size)
-        down, across = (block.attn.shift_size[i] * (grid[i] > size[i]) for i in (0, 1))
-        return Windows(grid, size, (down, across), pads_first=True)

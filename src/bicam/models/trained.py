@@ -42,7 +42,7 @@ def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
     library = library_model(module)
     assert library is not None
     with failing_as(f"cannot write {folder}"):
-        library[0].save(library[1], folder)
+        library.adapter.save(library.model, folder)
     preprocess = model.require_preprocess()
     if preprocess.pipeline and preprocess.pipeline.converts:
         preprocess = replace(preprocess, pipeline=None)

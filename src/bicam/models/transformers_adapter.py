@@ -13,16 +13,19 @@ from torch import Tensor, nn
 from bicam.errors import BicamError, failing_as
 from bicam.images import Preprocess
 from bicam.labels import read_labels
-from bicam.models.adapter import NO_HEAD, Adapter, State, Windows, check_fit, lineage
+from bicam.models.adapter import NO_HEAD, Adapter, State, check_fit, lineage
 from bicam.models.hub import CONFIG, Files, cached, resolve
+from bicam.models.readout import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bicam.models.timm_adapter import Timm, timm_preprocess
 
 _HEADS = ("classifier", "cls_classifier", "distillation_classifier")
+_INTERPOLATE = "interpolate_pos_encoding"
+_TASKS = {
+    "single_label_classification": SINGLE_LABEL,
+    "multi_label_classification": MULTI_LABEL,
+    "regression": REGRESSION,
+}
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-
-
-def _classes(**names: str) -> frozenset[str]:
-    return frozenset(f"transformers.models.{m}.modeling_{m}.{name}" for m, name in names.items())
 
 
 @contextmanager
@@ -75,6 +78,11 @@ def _processor(folder: Path, *contents: bytes) -> Preprocess:
         return Preprocess.convert(_read(AutoImageProcessor, folder))
 
 
+@lru_cache(maxsize=32)
+def _parameters(forward: Any) -> list[str]:
+    return list(inspect.signature(forward).parameters)
+
+
 def _has_gaps(names: dict[int, str]) -> bool:
     return set(names) != set(range(len(names)))
 
@@ -87,19 +95,6 @@ def _wrapped(module: Any) -> Any:
 @final
 class Transformers(Adapter):
     name = "transformers"
-    blocks = _classes(
-        vit="ViTLayer",
-        deit="DeiTLayer",
-        dinov2="Dinov2Layer",
-        dinov2_with_registers="Dinov2WithRegistersLayer",
-        dinov3_vit="DINOv3ViTLayer",
-        beit="BeitLayer",
-        clip="CLIPEncoderLayer",
-        siglip="SiglipEncoderLayer",
-        swin="SwinLayer",
-        swinv2="Swinv2Layer",
-    )
-    pools = _classes(siglip="SiglipMultiheadAttentionPoolingHead")
 
     def owns(self, module: nn.Module) -> bool:
         return "transformers.modeling_utils.PreTrainedModel" in lineage(module)
@@ -205,10 +200,10 @@ class Transformers(Adapter):
         stale = count != len(names) and not _has_gaps(names)
         if stale or not names or names.get(0) == "LABEL_0":
             return None
-        return read_labels({index: names[index] for index in names if index < count}, count=count)
+        return read_labels(names, count=count)
 
-    def multi_label(self, module: Any) -> bool:
-        return module.config.problem_type == "multi_label_classification"
+    def task(self, module: Any) -> str | None:
+        return _TASKS.get(module.config.problem_type)
 
     def heads(self, module: Any) -> list[nn.Linear]:
         if inner := _wrapped(module):
@@ -229,21 +224,15 @@ class Transformers(Adapter):
     def tokens(self, module: Any, inputs: Tensor) -> Tensor:
         if inner := _wrapped(module):
             return inner.forward_features(inputs)
-        return module.base_model(inputs, **self.keywords(module, inputs)).last_hidden_state
+        return self.call(module.base_model, module, inputs).last_hidden_state
 
-    def keywords(self, module: Any, inputs: Tensor) -> dict[str, Any]:
-        size = getattr(module.config, "image_size", None)
-        if tuple(inputs.shape[2:]) in (size, (size, size)):
-            return {}
-        option = "interpolate_pos_encoding"
-        return {option: True} if option in inspect.signature(module.forward).parameters else {}
-
-    def projection(self, block: Any) -> nn.Module:
-        names = ("o_proj", "out_proj", "attention.output.dense")
-        return next(module for name, module in block.named_modules() if name.endswith(names))
-
-    def windows(self, block: Any, args: tuple[Any, ...]) -> Windows | None:
-        if not hasattr(block, "shift_size"):
-            return None
-        size, shift = int(block.window_size), int(block.shift_size)
-        return Windows(tuple(args[1]), (size, size), (shift, shift), pads_first=True)
+    def call(self, wrapper: nn.Module, module: Any, pixels: Tensor, **extras: Any) -> Any:
+        size, parameters = (
+            getattr(module.config, "image_size", None),
+            _parameters(type(module).forward),
+        )
+        if tuple(pixels.shape[2:]) not in (size, (size, size)) and _INTERPOLATE in parameters:
+            extras.setdefault(_INTERPOLATE, True)
+        if "pixel_values" in parameters[2:]:  # A model of text and images takes the text first.
+            return wrapper(pixel_values=pixels, **extras)
+        return wrapper(pixels, **extras)

@@ -12,8 +12,8 @@ from unittest import mock
 import pyarrow as pa
 import torch
 
+from bicam.batching import chunks
 from bicam.errors import BicamError, failing_as, import_extra
-from bicam.images import chunks
 from bicam.runs.job import Job, Task
 
 LOCAL = "local"
@@ -30,9 +30,9 @@ class Crew(NamedTuple):
     """None for the accelerator of the worker's own node, whichever kind that is."""
 
 
-def crew_for(device: torch.device, resources: dict[str, float], local: bool) -> Crew:
-    """A model on the CPU stays there. Any other gets a worker per GPU, where Ray knows of some."""
-    gpus = 0 if device.type == "cpu" else int(resources.get("GPU", 0))
+def crew_for(device: torch.device, resources: dict[str, float], local: bool, stated: bool) -> Crew:
+    """A worker per GPU where Ray knows of some, unless the user `stated` that the CPU be used."""
+    gpus = 0 if stated and device.type == "cpu" else int(resources.get("GPU", 0))
     cpus = int(resources.get("CPU", 1))
     threads = max(1, min(4, cpus // max(gpus, 2)))
     if gpus:
@@ -95,7 +95,7 @@ def connected(address: str, device: torch.device | None = None, **options: Any) 
 def tables_on_ray(job: Job, tasks: Sequence[Task], basis: str, address: str) -> Iterator[pa.Table]:
     device = job.model.device
     with connected(address, device) as ray:
-        crew = crew_for(device, ray.cluster_resources(), address == LOCAL)
+        crew = crew_for(device, ray.cluster_resources(), address == LOCAL, job.model.stated_device)
         size = min(job.batch_size * _BATCHES_PER_SHARE, math.ceil(len(tasks) / crew.workers))
         shares = list(chunks(tasks, size))
         if device.type != "cpu":

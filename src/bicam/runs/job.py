@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from bicam.batching import in_batches, read_ahead
 from bicam.errors import BicamError, NotFiniteError
-from bicam.images import chunks, in_halves, read_ahead
 from bicam.models import Model
 from bicam.runs.digests import content_of, digest, stamp_of
 
@@ -60,20 +60,20 @@ class Job(ABC):
             except BicamError as error:
                 return task.names | {"error": storable(str(error))}, None
 
-        def fill(some: Sequence[tuple[dict[str, Any], Any]]) -> None:
+        def table(batch: list[tuple[dict[str, Any], Any]]) -> pa.Table:
+            good = [(row, decoded) for row, decoded in batch if "error" not in row]
             try:
-                results = self.process([decoded for _, decoded in some])
+                results = self.process([decoded for _, decoded in good]) if good else []
             except NotFiniteError as error:
-                if len(some) > 1:
+                if len(batch) > 1:
                     raise
-                results = [{"error": storable(f"{some[0][0][key]}: {error}")}]
-            for (row, _), result in zip(some, results, strict=True):
+                results = [{"error": storable(f"{good[0][0][key]}: {error}")}]
+            for (row, _), result in zip(good, results, strict=True):
                 row.update(result)
+            return pa.Table.from_pylist([row for row, _ in batch], self.schema)
 
-        for batch in chunks(read_ahead(attempt, tasks, 2 * self.batch_size), self.batch_size):
-            if good := [(row, decoded) for row, decoded in batch if "error" not in row]:
-                in_halves(fill, good, NotFiniteError)
-            yield pa.Table.from_pylist([row for row, _ in batch], self.schema)
+        attempts = read_ahead(attempt, tasks, 2 * self.batch_size)
+        return in_batches(table, attempts, lambda _: self.batch_size, split_on=(NotFiniteError,))
 
     def _start_row(self, task: Task, basis: str) -> tuple[dict[str, Any], Any]:
         """The row's names and provenance, and the item decoded from the very bytes they name."""

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, final
 
 import pyarrow as pa
 
+from bicam.batching import read_ahead
 from bicam.errors import BicamError, noting
-from bicam.images import read_ahead
 from bicam.models import identity
 from bicam.runs.digests import content_of, digest, stamp_of
 from bicam.runs.job import Job, Task

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bicam.batching import chunks
 from bicam.errors import BicamError, failing_as
 from bicam.files import PathLike, stamp, unstamp, writing
-from bicam.images import chunks
 
 VERSION = 2
 """Rows of an older version can be read, but are never reused."""

@@ -4,6 +4,7 @@ import heapq
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -13,12 +14,24 @@ import torch
 from bicam.errors import BicamError, noting
 from bicam.explanation import Explanation
 from bicam.files import PathLike
-from bicam.images import Geometry, read_photo, small_copy
+from bicam.images import (
+    Batch,
+    Entry,
+    Extras,
+    Geometry,
+    Photo,
+    Prepared,
+    Preprocess,
+    read_photo,
+    rows_of,
+    small_copy,
+)
 from bicam.labels import short
 from bicam.methods import DEFAULT, find_method
-from bicam.models import Source, load
+from bicam.models import REGRESSION, Source, load
 from bicam.models.identity import mismatch
 from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
+from bicam.scanning.sources import Described, number_in
 from bicam.viewer import Report, view
 
 if TYPE_CHECKING:
@@ -29,12 +42,21 @@ if TYPE_CHECKING:
 class ScanRun:
     """The folder that `scan` wrote. It is read a few shards at a time.
 
-    From `scan`, it also says how many rows that call `reused`, and which files it `skipped`.
+    From `scan`, it also says how many rows that call `reused`, and which files it `skipped`,
+    and can draw the images that had no file.
     """
 
-    def __init__(self, folder: PathLike, reused: int = 0, skipped: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: PathLike,
+        reused: int = 0,
+        skipped: Sequence[str] = (),
+        entries: Sequence[Entry] = (),
+        extras: Extras | None = None,
+    ) -> None:
         self.folder, self.settings = Path(folder), read_settings(folder)
         self.reused, self.skipped = reused, list(skipped)
+        self._entries, self._extras = entries, extras or {}
         if self.settings.get("job") != "scan":
             raise BicamError(f"{folder} is not the run of a scan")
 
@@ -42,14 +64,46 @@ class ScanRun:
         """The explained images' rows, sorted by path, with these columns or with all."""
         return rows_in_order(shard_paths(self.folder, "part"), list(columns) or None)
 
+    @property
+    def _has_values(self) -> bool:
+        return self.settings["task"] == REGRESSION
+
     def summary(self) -> dict[str, Any]:
+        failed = rows_in_order(shard_paths(self.folder, "failed"), ["error"])
+        found = self._value_summary() if self._has_values else self._class_summary()
+        return found | {"failed": [row["error"] for row in failed]}
+
+    def _value_summary(self) -> dict[str, Any]:
+        rows = self.rows("value", "absolute_error")
+        values, errors = np.array([[*row.values()] for row in rows], float).reshape(-1, 2).T
+        errors = errors[~np.isnan(errors)]
+        return {
+            "images": len(values),
+            "labelled": len(errors),
+            "output": self.settings["labels"][self.settings["target"]],
+            "mean_value": float(values.mean()) if len(values) else None,
+            "mean_absolute_error": float(errors.mean()) if len(errors) else None,
+            "largest_errors": self._worst(5, "value", "true_value"),
+        }
+
+    def _worst(self, limit: int, *columns: str) -> list[dict[str, Any]]:
+        """The rows with the largest errors, or the most confident mistakes."""
+        if self._has_values:
+            rows = self.rows("path", *columns, rank := "absolute_error")
+            wrong = (row for row in rows if row[rank] is not None)
+        else:
+            rows = self.rows("path", *columns, "correct", rank := "probability")
+            wrong = (row for row in rows if row["correct"] is False)
+        return heapq.nlargest(limit, wrong, key=lambda row: row[rank])
+
+    def _class_summary(self) -> dict[str, Any]:
         pairs = Counter(
             (row["true_class"], row["predicted_class"])
             for row in self.rows("true_class", "predicted_class")
         )
         labelled = sum(count for (true, _), count in pairs.items() if true is not None)
         wrong = Counter({pair: n for pair, n in pairs.items() if pair[0] not in (None, pair[1])})
-        names, failed = self.settings["labels"], shard_paths(self.folder, "failed")
+        names = self.settings["labels"]
         return {
             "images": pairs.total(),
             "labelled": labelled,
@@ -59,7 +113,6 @@ class ScanRun:
                 {"true": short(names[true]), "predicted": short(names[predicted]), "count": count}
                 for (true, predicted), count in wrong.most_common(5)
             ],
-            "failed": [row["error"] for row in rows_in_order(failed, ["error"])],
         }
 
     def explanation(self, row: Mapping[str, Any] | PathLike) -> Explanation:
@@ -78,10 +131,8 @@ class ScanRun:
         )
         photo = _grey(geometry.size)
         with noting([]):
-            _check_unedited(row)
-            found = read_photo(row["path"])
-            if found.size[::-1] == tuple(geometry.size):
-                photo = small_copy(found)
+            size, found = self._small_copy(self._image(row))
+            photo = found if size == tuple(geometry.size) else photo
         return Explanation(
             values=torch.tensor(np.stack(maps), dtype=torch.float32)[None],
             classes=torch.tensor([classes]),
@@ -98,6 +149,28 @@ class ScanRun:
             photos=(photo,),
             sources=(row["path"],),
         )
+
+    def _image(self, row: Mapping[str, Any]) -> Photo:
+        if (number := number_in(row["path"])) is None:
+            # A row of version 1 does not know its file's content.
+            if row.get("content") and row["content"] != content_of([row["path"]]):
+                raise BicamError(f"{row['path']} was edited after the scan: scan again")
+            return row["path"]
+        if not self._entries:
+            raise BicamError(
+                f"{self.folder} holds no images: call scan again, which reuses its rows"
+            )
+        return self._entries[number].image
+
+    def _small_copy(self, image: Photo) -> tuple[tuple[int, ...], np.ndarray]:
+        """The image's size, and a copy of it as the model saw it."""
+        stored = self.settings["preprocess"]
+        steps = Preprocess.from_stored(stored) if stored else None
+        if isinstance(image, torch.Tensor) and image.is_floating_point():
+            item = Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
+            return item.geometry.size, Batch.of([item], [0], {}).small_copies(steps)[0]
+        photo = steps.read(image) if steps else read_photo(image)
+        return photo.size[::-1], small_copy(photo)
 
     def _find(self, path: PathLike) -> dict[str, Any]:
         spellings = [str(path), str(Path(path).absolute()), str(Path(path).resolve())]
@@ -153,35 +226,41 @@ class ScanRun:
         limit: int = 24,
         progress: Callable[[int, int], None] | None = None,
     ) -> Report:
-        """The interactive report of the most confident mistakes.
+        """The interactive report of the most confident mistakes, or of the largest errors.
 
         It shows the run's method if a report can, and otherwise the default one.
         """
         loaded = load(model)
+        if not loaded.stated_task and len(self.settings["labels"]) <= 2:
+            loaded = replace(loaded, stated_task=self.settings["task"])  # As the scan settled it.
         if other := mismatch(self.settings, loaded):
             raise BicamError(f"{self.folder} was made with {other}")
-        rows = self.rows("path", "true_class", "correct", "probability", "content")
-        wrong = heapq.nlargest(
-            limit, (r for r in rows if r["correct"] is False), key=lambda r: r["probability"]
-        )
-        if not wrong:
+        column = "true_value" if self._has_values else "true_class"
+        if not (wrong := self._worst(limit, column, "content")):
             raise BicamError(f"{self.folder} has no mistakes to report")
-        for row in wrong:
-            _check_unedited(row)
-        paths, truth = ([row[name] for row in wrong] for name in ("path", "true_class"))
+        images, truth = [self._image(row) for row in wrong], [row[column] for row in wrong]
         name, settings = self.settings["method"], self.settings["settings"]
         method = f"{name}:" + ",".join(
             f"{key}={json.dumps(value)}" for key, value in settings.items()
         )
-        if not find_method(name).linear or settings.get("thorough"):
+        if not find_method(name).cost(settings).linear:
             method = DEFAULT
-        return view(loaded, paths, output, method=method, truth=truth, progress=progress)
+        return view(
+            loaded,
+            images,
+            output,
+            method=method,
+            truth=truth,
+            target=self.settings.get("target"),
+            inputs=self._inputs_of(wrong),
+            progress=progress,
+        )
 
-
-def _check_unedited(row: Mapping[str, Any]) -> None:
-    """A row of version 1 does not know its file's content."""
-    if row.get("content") and row["content"] != content_of([row["path"]]):
-        raise BicamError(f"{row['path']} was edited after the scan: scan again")
+    def _inputs_of(self, rows: list[dict[str, Any]]) -> Extras:
+        if not self._extras:
+            return {}
+        keys = [Described.of(*numbered).key for numbered in enumerate(self._entries)]
+        return rows_of(self._extras, [keys.index(row["path"]) for row in rows])
 
 
 def _grey(shape: tuple[int, ...]) -> np.ndarray:

@@ -1,163 +1,132 @@
 """`bicam.scan`."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from itertools import groupby
-from pathlib import Path
-from typing import Any, final
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-import pyarrow as pa
-
-from bicam.datasets import ClassMap, read_class_map, read_image_list
-from bicam.datasets.truth import classes_by_folder, classes_by_label
-from bicam.errors import BicamError
-from bicam.explanation import Explanation, Question, explain_batch, model_layout
+from bicam.datasets import ClassMap, read_class_map
+from bicam.errors import BicamError, check_count
+from bicam.explanation import model_structure
 from bicam.files import PathLike
-from bicam.images import Prepared, find_images, prepare, stack
-from bicam.images.reading import SUFFIXES
+from bicam.images import Extras, Images, Inputs, Progress, read_extras, rows_of
 from bicam.methods import DEFAULT, find_method, parse_method
-from bicam.models import Model, Source, load
-from bicam.models.identity import identify, output_count
-from bicam.runs import PROVENANCE, Job, Task, method_facts, outside, run, shard_paths, storable
+from bicam.models import MULTI_LABEL, ONE_OUTPUT, REGRESSION, Model, Readout, Source, load
+from bicam.models.identity import identify
+from bicam.runs import Task, method_facts, outside, run, shard_paths, storable
+from bicam.scanning.job import Item, Scanning
 from bicam.scanning.results import ScanRun
-
-TOP = 5
-_FLOATS = pa.list_(pa.float32())
-
-
-@final
-@dataclass
-class Scanning(Job):
-    model: Model
-    method: str
-    settings: dict[str, Any]
-    batch_size: int
-
-    schema = pa.schema(
-        {
-            "path": pa.string(),
-            "true_class": pa.int32(),
-            "true_label": pa.string(),
-            "predicted_class": pa.int32(),
-            "predicted_label": pa.string(),
-            "probability": pa.float32(),
-            "correct": pa.bool_(),
-            "top_classes": pa.list_(pa.int32()),
-            "top_labels": pa.list_(pa.string()),
-            "top_probabilities": _FLOATS,
-            "logits": _FLOATS,
-            "map": pa.list_(_FLOATS),
-            "pnr": pa.float32(),
-            "true_map": pa.list_(_FLOATS),
-            "true_pnr": pa.float32(),
-            "geometry": pa.struct(
-                {
-                    "size": pa.list_(pa.int32()),
-                    "view": pa.list_(pa.float64()),
-                    "extent": pa.list_(pa.float64()),
-                }
-            ),
-            "error": pa.string(),
-            **PROVENANCE,
-        }
-    )
-
-    def read(self, item: tuple[Path, int | None]) -> tuple[Prepared, int | None]:
-        return prepare(item[0], self.model.require_preprocess, small=False), item[1]
-
-    def process(self, decoded: list[tuple[Prepared, int | None]]) -> list[dict[str, Any]]:
-        rows = []
-        for _, group in groupby(decoded, key=lambda entry: entry[0].input.shape):
-            items, truths = zip(*group, strict=True)
-            result = explain_batch(
-                self.model, stack(items), Question(beside=[*truths]), self.method, self.settings
-            )
-            rows += [_row(result[number], true) for number, true in enumerate(truths)]
-        return rows
-
-
-def _row(result: Explanation, true: int | None) -> dict[str, Any]:
-    predicted, chances = int(result.classes[0, 0]), result.probabilities[0]
-    best = chances.topk(min(TOP, len(chances)))
-    pnr = [value if result.signed else None for value in result.pnr[0].tolist()]
-    row = {
-        "predicted_class": predicted,
-        "predicted_label": result.names[predicted],
-        "probability": float(chances[predicted]),
-        "top_classes": best.indices.tolist(),
-        "top_labels": [result.names[index] for index in best.indices.tolist()],
-        "top_probabilities": best.values.tolist(),
-        "logits": result.logits[0].numpy(),
-        "map": result.values[0, 0].tolist(),
-        "pnr": pnr[0],
-        "geometry": asdict(result.geometry[0]),
-    }
-    if true is not None:
-        row |= {"true_class": true, "true_label": result.names[true], "correct": true == predicted}
-    if true not in (None, predicted):
-        row |= {"true_map": result.values[0, 1].tolist(), "true_pnr": pnr[1]}
-    return row
+from bicam.scanning.sources import Collection, Described, digest_of
+from bicam.scanning.truths import are_values, true_classes, true_values
 
 
 def scan(
     model: Source,
-    source: PathLike,
+    source: Images,
     output: PathLike,
     *,
     method: str = DEFAULT,
     class_map: ClassMap = None,
     truth: bool = True,
+    target: Any = None,
+    inputs: Extras | None = None,
+    batch_size: int | None = None,
     ray: str | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> ScanRun:
     """Explain every image of `source` into Parquet shards.
 
     A repeated call gives what a fresh one would, and computes only what is new or has changed.
 
     Args:
-        source: A folder, or a CSV with the columns `path` and, optionally, `label`.
+        source: A folder; a CSV with the columns `path` and, optionally, `label`; or a list, a
+            `Dataset`, a `DataLoader` or a Hugging Face dataset of images, with or without labels.
         output: The run's folder.
         method: A name with any settings, as in "bicam:layers=4".
         class_map: The model's class for each folder name or label, where they differ.
-        truth: Whether to take true classes from folder names or the label column.
+        truth: Whether to take true classes or values from folder names or labels.
+        target: Which output to explain, of a regression that has several.
+        inputs: The other arguments of the model's `forward`, with one row per image.
+        batch_size: Images per pass.
         ray: "local" or a cluster's address.
     """
     name, given = parse_method(method)
-    source, chosen, mapping = Path(source).resolve(), find_method(name), read_class_map(class_map)
-    if not source.is_dir() and (not source.is_file() or source.suffix.lower() in SUFFIXES):
-        raise BicamError(f"{source} is neither a folder nor a CSV file")
-    skipped: list[str] = []
-    if source.is_dir():
-        images = dict.fromkeys(find_images(source, skipped))
-    else:
-        images = read_image_list(source)
-    if not images:
-        raise BicamError(f"there are no images in {source}")
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    mapping, collection = read_class_map(class_map), Collection.open(source)
+    extras, images = read_extras(inputs, len(collection.entries)), collection.describe()
     loaded = load(model)
-    example = loaded.blank_input(any_shape=True)
+    example = Inputs(loaded.example(collection.entries[0].image)[None], rows_of(extras, [0]))
+    identity = identify(loaded, example)
+    if identity.readout.as_it_is:
+        loaded = _with_task(loaded, identity.readout, collection, images if truth else [], mapping)
+        identity = identify(loaded, example)
     if not shard_paths(output):  # Fail early. A run that goes on is spared these passes.
-        model_layout(loaded, example, name)
-    identity = identify(loaded)
-    labels = loaded.class_names(output_count(identity))
-    if not truth:
-        classes: dict[Path, int | None] = dict.fromkeys(images)
-    elif source.is_dir():
-        classes = classes_by_folder([*images], source, labels, mapping)
-    else:
-        classes = classes_by_label(images, labels, mapping)
+        model_structure(loaded, example, name)
+
+    readout = identity.readout
+    explained = _explained_output(readout, target)
+    truths: Sequence[Any] = [None] * len(images)
+    if truth and explained is not None:
+        truths = true_values(collection, images, explained, readout.names)
+    elif truth:
+        truths = true_classes(collection, images, readout.labels, bool(loaded.labels), mapping)
     settings = {
         "job": "scan",
-        **identity,
-        "task": loaded.task,
-        "labels": labels.names,
+        **identity.fields,
+        "task": readout.task,
+        "labels": readout.names,
+        "target": explained,
         **method_facts(name, given),
     }
-    notes = {"source": storable(str(source)), "class_map": mapping, "truth": truth}
-    job = Scanning(loaded, name, given, loaded.batch_size(example, chosen.memory))
-    tasks = [
-        Task((path, true), {"path": storable(str(path))}, (str(path),), true)
-        for path, true in classes.items()
-    ]
-    tasks.sort(key=lambda task: task.files)  # Rows are read in this order.
+    place = storable(str(collection.place)) if collection.place else None
+    notes = {"source": place, "class_map": mapping, "truth": truth}
+    size = batch_size or loaded.batch_size(example.pixels[0], find_method(name).cost(given).memory)
+    job = Scanning(loaded, collection.entries, extras, name, given, explained, size)
+    tasks = _tasks(images, truths, extras)
     outcome = run(output, job, tasks, settings, notes=notes, ray=ray, progress=progress)
-    return ScanRun(output, outcome.reused, outside(output, skipped))
+    skipped = outside(output, collection.skipped)
+    return ScanRun(output, outcome.reused, skipped, collection.entries, extras)
+
+
+def _with_task(
+    model: Model,
+    readout: Readout,
+    collection: Collection,
+    labelled: Sequence[Described],
+    mapping: dict[str, Any],
+) -> Model:
+    """One output with no stated task is a value, unless the data gives it classes."""
+    has_classes = (
+        labelled
+        and not are_values(labelled)
+        and any(
+            c is not None for c in true_classes(collection, labelled, readout.labels, True, mapping)
+        )
+    )
+    is_value = readout.task == ONE_OUTPUT and not has_classes
+    return replace(model, stated_task=REGRESSION if is_value else MULTI_LABEL)
+
+
+def _explained_output(readout: Readout, target: Any) -> int | None:
+    if readout.task != REGRESSION:
+        if target is not None:
+            raise BicamError(
+                "target chooses among a regression's outputs, and this model has classes"
+            )
+        return None
+    if target is None and len(readout.names) > 1:
+        raise BicamError(
+            f"a scan explains one of the model's {len(readout.names)} values: give target (--class)"
+        )
+    return readout.labels.find(target or 0)
+
+
+def _tasks(images: Sequence[Described], truths: Sequence[Any], extras: Extras) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    for number, (image, true) in enumerate(zip(images, truths, strict=True)):
+        own = {name: digest_of(row) for name, row in rows_of(extras, [number]).items()}
+        files = (image.file,) if image.file else ()
+        task = Task(Item(number, true), {"path": image.key}, files, (true, image.pixels, own))
+        if tasks.setdefault(image.key, task).facts != task.facts:
+            raise BicamError(f"{image.key} is listed twice, with other labels or inputs")
+    return [tasks[key] for key in sorted(tasks)]  # Rows are read in this order.

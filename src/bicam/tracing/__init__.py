@@ -1,33 +1,42 @@
-"""The only code that looks inside a forward pass."""
+"""The only code that looks inside a forward pass. docs/extending.md has a diagram."""
 
-from bicam.tracing.attention import Attention, Keep, weight_gradient
-from bicam.tracing.layout import Layout, Pooling, layout_of
+from bicam.tracing.attention import ALL, Attention, Keep, weight_gradient
+from bicam.tracing.grids import Grid
+from bicam.tracing.hiding import Hiding
 from bicam.tracing.passes import Flow, Layer, Pass, Plan
+from bicam.tracing.probe import structure_of
+from bicam.tracing.recording import differentiable
 from bicam.tracing.relevance import Relevance
-from bicam.tracing.rules import BALANCED, HELD_NORMS, Rules
-from bicam.tracing.tracer import Changed, Trace, Tracer, gradients
-from bicam.tracing.variants import Hiding, Steps, differentiable
+from bicam.tracing.rules import BALANCED, HELD_NORMS, PLAIN, Rules
+from bicam.tracing.steps import Steps
+from bicam.tracing.structure import Changed, Pooling, Site, Structure
+from bicam.tracing.trace import Trace, gradients
+from bicam.tracing.tracer import Tracer
 
 __all__ = [
+    "ALL",
     "BALANCED",
     "HELD_NORMS",
+    "PLAIN",
     "Attention",
     "Changed",
     "Flow",
+    "Grid",
     "Hiding",
     "Keep",
     "Layer",
-    "Layout",
     "Pass",
     "Plan",
     "Pooling",
     "Relevance",
     "Rules",
+    "Site",
     "Steps",
+    "Structure",
     "Trace",
     "Tracer",
     "differentiable",
     "gradients",
-    "layout_of",
+    "structure_of",
     "weight_gradient",
 ]

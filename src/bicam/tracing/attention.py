@@ -1,53 +1,102 @@
-"""One attention call, the same whichever kernel the model uses."""
+"""One attention call, the same however the model writes it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import final
+from dataclasses import dataclass, replace
+from typing import Any, final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.tracing.places import Place
+ALL = slice(None)
+_MASKED = 75.0
+"""How far below its row's best a score lies if Swin's mask of -100 was added to it."""
 
 
 @final
 @dataclass
 class Attention:
-    """Shapes are `[images (x windows), heads, queries, keys or width]`.
+    """`O = A V`, with `A = softmax(S)`. Methods see `[images x windows, heads, tokens, ...]`.
 
-    A fused kernel gives `query`, `key` and `bias`; explicit attention gives `known_scores`.
+    A fused kernel gives `query`, `key`, `bias` and `scale`. Explicit attention gives `A` as
+    `given_weights`, and `S` as `given_scores` unless it mixed its weights after the softmax.
     """
 
-    place: Place
     value: Tensor
     query: Tensor | None = None
     key: Tensor | None = None
     bias: Tensor | None = None
     scale: float = 1.0
-    known_scores: Tensor | None = None
+    given_scores: Tensor | None = None
+    given_weights: Tensor | None = None
+    windowed: bool = False
 
-    def scores(self, rows: int | None = None) -> Tensor:
-        """`S` in float32, for the first `rows` queries or for all."""
-        if self.known_scores is not None:
-            return self.known_scores[:, :, :rows].detach().float()
+    @property
+    def queries(self) -> int:
+        source = self.given_weights if self.query is None else self.query
+        assert source is not None
+        return source.shape[-2]
+
+    @property
+    def is_softmax(self) -> bool:
+        """False where heads or several softmaxes were mixed, as in CaiT and ConViT."""
+        return self.query is not None or self.given_scores is not None
+
+    def output(self, hold_weights: bool = False) -> Tensor:
+        """`O`, by the model's own kernel. With the weights held, only `V` has a gradient."""
+
+        def held(x: Any) -> Any:
+            return x.detach() if hold_weights and x is not None else x
+
+        if self.given_weights is not None:
+            return held(self.given_weights) @ self.value
+        query, key, bias = held(self.query), held(self.key), held(self.bias)
+        return F.scaled_dot_product_attention(query, key, self.value, bias, scale=self.scale)
+
+    def scores(self, rows: slice = ALL) -> Tensor:
+        """`S` in float32, for these queries."""
+        if self.given_scores is not None:
+            return self.given_scores[..., rows, :].detach().float()
         assert self.query is not None
         assert self.key is not None
-        query = self.query[:, :, :rows].detach().float() * self.scale
-        scores = query @ self.key.detach().float().mT
-        return scores if self.bias is None else scores.add_(self.bias[..., :rows, :].detach())
+        query = self.query[..., rows, :].detach().float() * self.scale
+        return self.biased(query @ self.key.detach().float().mT, rows)
 
-    def weights(self, rows: int | None = None, temperature: float = 1.0) -> Tensor:
-        """`softmax(S / temperature)`. A shifted window's mask keeps its full strength."""
+    def biased(self, scores: Tensor, rows: slice = ALL) -> Tensor:
+        """The scores of these queries, with a fused kernel's mask or bias."""
+        if self.bias is None:
+            return scores
+        bias = self.bias.detach() if self.bias.shape[-2] == 1 else self.bias[..., rows, :].detach()
+        lowest = -1e4  # A row of -inf would give NaN.
+        if bias.dtype == torch.bool:
+            return scores.masked_fill(~bias, lowest)
+        return scores + bias.clamp(min=lowest)
+
+    def weights(self, rows: slice = ALL, temperature: float = 1.0) -> Tensor:
+        """`softmax(S / temperature)`, which is `A ** (1 / temperature)` with each row rescaled."""
+        if not self.is_softmax:
+            assert self.given_weights is not None
+            mixed = self.given_weights[..., rows, :].detach().float()
+            sizes = F.normalize(mixed.abs() ** (1 / temperature), p=1, dim=-1)
+            return sizes.copysign(mixed) * mixed.abs().sum(-1, keepdim=True)
         scores = self.scores(rows)
-        if temperature != 1:
-            scores = scores / temperature
-            if (mask := self.place.shift_mask(scores.device)) is not None:
-                scores.unflatten(0, (-1, len(mask))).add_(mask, alpha=1 - 1 / temperature)
-        return scores.softmax(-1)
+        if self.windowed and temperature > 4:  # Below that, a masked weight stays under 1e-8.
+            scores = scores.masked_fill(scores < scores.amax(-1, True) - _MASKED, -torch.inf)
+        return (scores if temperature == 1 else scores / temperature).softmax(-1)
 
     def values(self) -> Tensor:
         """`V` on its own, so that keeping it does not keep `Q` and `K`."""
         return self.value.detach().contiguous()
+
+    def regrouped(self, regroup: Callable[[Tensor], Tensor]) -> "Attention":
+        """With each tensor's leading axes rearranged."""
+        names = ("value", "query", "key", "bias", "given_scores", "given_weights")
+        tensors = {name: x for name in names if (x := getattr(self, name)) is not None}
+        leading = self.value.shape[:-2]
+        changes: dict[str, Any] = {
+            name: regroup(x.expand(*leading, -1, -1)) for name, x in tensors.items()
+        }
+        return replace(self, **changes)
 
 
 Keep = Callable[[Attention], object]
@@ -56,4 +105,6 @@ Keep = Callable[[Attention], object]
 
 def weight_gradient(output_gradient: Tensor, values: Tensor) -> Tensor:
     """`g(A)[i, j] = g(O)[i] . V[j]`, in float32. The gradient may have a leading class axis."""
+    if output_gradient.ndim == values.ndim:
+        return output_gradient.float() @ values.float().mT
     return torch.einsum("...bhid,bhjd->...bhij", output_gradient.float(), values.float())

@@ -1,24 +1,26 @@
 """The general pass: the user's own forward, with a graph through as much as a method asks for."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import threading
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from bicam.models.freezing import overriding
 from bicam.tracing.attention import Attention, Keep
-from bicam.tracing.places import Place
-from bicam.tracing.rules import Rules
-from bicam.tracing.watcher import Call, Compute, Watcher, tokens_of
+from bicam.tracing.recording import UNBLOCKING, with_normal_tensors
+from bicam.tracing.rules import PLAIN, Rule, Rules, linearised, rule_table
+from bicam.tracing.structure import Changed, Site, Structure
+from bicam.tracing.watcher import Watcher
 
 
 class Flow(Enum):
-    """How much gradient goes back through an attention branch."""
+    """How much gradient goes back through an attention."""
 
     NO_GRAPH = auto()
     CUT = auto()
@@ -29,107 +31,144 @@ class Flow(Enum):
 
 
 class Plan(NamedTuple):
-    """What to trace: the layers from `first` on. `tokens` also keeps their inputs and results."""
+    """What to trace: these `sites`, or all. `tokens` also keeps each block's input and result."""
 
     keep: Keep = lambda attention: None
     flow: Flow = Flow.NO_GRAPH
-    first: int = 0
-    rules: Rules = Rules()
+    sites: Collection[Site] | None = None
+    rules: Rules = PLAIN
     tokens: bool = False
 
 
 @dataclass
 class Layer:
-    """What a pass kept of one block. `output` is `O`, the heads' output before the projection."""
+    """What a pass kept of one site. `output` is `O`, the heads' output before the projection."""
 
-    place: Place
+    site: Site
     kept: Any
-    projection: Callable[[], Callable[[Tensor], Tensor]]
-    """Finds the output projection of the block's attention."""
     output: Any = None
     input: Any = None
     result: Any = None
 
 
-@contextmanager
-def recording() -> Iterator[None]:
-    """Build a graph, even under the model's own `no_grad`, `inference_mode` or `checkpoint`."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-    ):
-        yield
-
-
-def recorded(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call a torch function in the graph, although a linear probe may detach its features."""
-    if function is Tensor.detach or function is torch.detach:
-        return args[0]
-    with nullcontext() if function is torch._C._set_grad_enabled else recording():
-        return function(*args, **kwargs)
-
-
 def in_graph(args: tuple[Any, ...]) -> bool:
-    return any(getattr(arg, "requires_grad", False) for arg in args[:2])
+    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args[:2])
+
+
+def as_leaf(output: Tensor) -> tuple[Tensor, Tensor]:
+    """A leaf, and the same values for the model, which may change them in place."""
+    leaf = output.detach().requires_grad_()
+    return leaf, linearised(leaf, output.detach(), lambda gradient: gradient)
+
+
+def passing_over(attention: Attention, flow: Flow) -> Tensor:
+    """An attention whose keys have no places hands the gradient on, through `V` if it can."""
+    return attention.output(hold_weights=flow is not Flow.FULL and attention.value.requires_grad)
+
+
+def first_tensor(values: Any) -> Tensor | None:
+    values = values if isinstance(values, tuple | list) else [values]
+    return next((value for value in values if isinstance(value, Tensor)), None)
+
+
+@cache
+def _table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
+    return UNBLOCKING | rule_table(rules, in_head)
 
 
 class Pass(Watcher):
     """Right for any head. The weights are frozen, so the graph starts where the plan says."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, structure: Structure, plan: Plan) -> None:
         super().__init__()
-        self.plan = plan
+        self.structure, self.plan = structure, plan
+        self.sites = structure.sites if plan.sites is None else plan.sites
+        self.records = plan.flow is not Flow.NO_GRAPH
         self.layers: list[Layer] = []
-        self._block_rules = {**plan.rules.anywhere, **plan.rules.in_blocks}
-        self.watched = {F.linear, F.layer_norm, *self._block_rules}
+        self.calls = 0
+        self.rules = self.rules_for(in_head=False)
 
-    def run_block(self, call: Call) -> Any:
-        plan, tokens = self.plan, call.args[0]
-        if call.number < plan.first:
-            return self.run_once(call, tokens)
-        with recording():
-            if plan.flow in (Flow.NO_GRAPH, Flow.CUT):
-                torch.set_grad_enabled(False)  # A cut's graph starts in `attend`.
-            elif not tokens.requires_grad:
-                tokens = tokens.clone().requires_grad_()
-            output = self.run_once(call, tokens.clone() if tokens.is_inference() else tokens)
-        if plan.tokens:
-            self.layers[-1].input, self.layers[-1].result = tokens, tokens_of(output)
+    def rules_for(self, in_head: bool) -> dict[Any, Rule]:
+        return _table(self.plan.rules, in_head) if self.records else {}
+
+    def run(self, forward: Callable[[], Tensor]) -> Tensor:
+        with ExitStack() as undo:
+            if self.plan.tokens:
+                for module in {site.block.module for site in self.sites if site.block}:
+                    entered = partial(self._enter, threading.get_ident(), module.forward)
+                    undo.enter_context(overriding(module, "forward", entered))
+            if self.records:
+                undo.enter_context(torch.enable_grad())
+            with self:
+                output = forward()
+        if self.calls != len(self.structure.calls):
+            raise Changed
         return output
-
-    def attend(self, attention: Attention, compute: Compute) -> Tensor:
-        assert self.call is not None
-        if self.call.number < self.plan.first:
-            return compute(False)
-        layer = self.note(attention)
-        output = compute(self.plan.flow is Flow.VALUES)
-        if self.plan.flow is Flow.CUT:
-            output = self.leaf(output)
-        if self.plan.flow is not Flow.NO_GRAPH:
-            layer.output = output
-        return output
-
-    def note(self, attention: Attention) -> Layer:
-        assert self.call is not None
-        projection = partial(self.call.adapter.projection, self.call.block)
-        with torch.no_grad(), torch.autocast(attention.value.device.type, enabled=False):
-            self.layers.append(Layer(attention.place, self.plan.keep(attention), projection))
-        return self.layers[-1]
-
-    @staticmethod
-    def leaf(output: Tensor) -> Tensor:
-        torch.set_grad_enabled(True)
-        return output.detach().requires_grad_()
 
     def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.call:
-            rule = self._block_rules.get(function)
-            if rule and torch.is_grad_enabled() and in_graph(args):
-                return rule(function, *args, **kwargs)
-            return function(*args, **kwargs)
-        if not self.has_begun or self.plan.flow is Flow.NO_GRAPH:
-            return function(*args, **kwargs)
-        if (rule := self.plan.rules.anywhere.get(function)) and in_graph(args):
-            return recorded(rule, function, *args, **kwargs)
-        return recorded(function, *args, **kwargs)
+        if (rule := self.rules.get(function)) and in_graph(args):
+            return with_normal_tensors(partial(rule, function), *args, **kwargs)
+        return with_normal_tensors(function, *args, **kwargs)
+
+    def attend(self, attention: Attention) -> Tensor:
+        if (site := self.next_site()) is None:
+            return passing_over(attention, self.plan.flow)
+        if site.shape != (attention.queries, attention.value.shape[-2]):
+            raise Changed
+        if site not in self.sites:
+            with torch.set_grad_enabled(self.plan.flow is not Flow.CUT and torch.is_grad_enabled()):
+                return attention.output(hold_weights=self.plan.flow is Flow.VALUES)
+        output = self.trace(site, site.standard(attention))
+        if site.is_grouped(attention.value):
+            return output
+        with self:
+            return site.ungrouped(output, attention.value.shape[:-2])
+
+    def trace(self, site: Site, attention: Attention) -> Tensor:
+        """The output of one of the plan's sites."""
+        layer, flow = self.note(site, attention), self.plan.flow
+        with torch.set_grad_enabled(flow in (Flow.VALUES, Flow.FULL)):
+            output = attention.output(hold_weights=flow is Flow.VALUES)
+        if output.requires_grad:
+            layer.output = output
+        elif self.records:
+            layer.output, output = as_leaf(output)
+        return output
+
+    def note(self, site: Site, attention: Attention) -> Layer:
+        with torch.no_grad(), torch.autocast(attention.value.device.type, enabled=False):
+            self.layers.append(Layer(site, self.plan.keep(attention)))
+        return self.layers[-1]
+
+    def run_block(self, forward: Callable[[Tensor], Any], tokens: Tensor) -> Any:
+        """Run the block of one of the plan's sites, and keep its input and result."""
+        if self.plan.flow in (Flow.VALUES, Flow.FULL) and not tokens.requires_grad:
+            tokens = tokens.clone().requires_grad_()
+        output = forward(tokens.clone())  # The block may change its input in place.
+        self.layers[-1].input, self.layers[-1].result = tokens, first_tensor(output)
+        return output
+
+    def next_site(self) -> Site | None:
+        """Count one more attention call, and give its site."""
+        site = self._upcoming()
+        self.calls += 1
+        if site is self.structure.sites[-1]:
+            self.rules = self.rules_for(in_head=True)
+        return site
+
+    def _upcoming(self) -> Site | None:
+        if self.calls >= len(self.structure.calls):
+            raise Changed
+        return self.structure.calls[self.calls]
+
+    def _enter(self, thread: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread or self._upcoming() not in self.sites:
+            return forward(*args, **kwargs)
+        given = first_tensor([*args, *kwargs.values()])
+        assert given is not None
+
+        def on(tokens: Tensor) -> Any:
+            named = {name: tokens if arg is given else arg for name, arg in kwargs.items()}
+            return forward(*(tokens if arg is given else arg for arg in args), **named)
+
+        return self.run_block(on, given)

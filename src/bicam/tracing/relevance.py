@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bicam.models.model import overriding
+from bicam.models.freezing import overriding
 from bicam.models.registry import merged_linear
 from bicam.tracing.attention import Attention
 from bicam.tracing.passes import Flow, Pass, Plan
-from bicam.tracing.rules import Rule, Rules, named
-from bicam.tracing.tracer import gradients
-from bicam.tracing.watcher import Compute
+from bicam.tracing.rules import Rule, for_all
+from bicam.tracing.structure import Site, Structure
+from bicam.tracing.trace import gradients
 
 Share = Callable[[Tensor], Sequence[Tensor]]
 
@@ -63,6 +63,19 @@ def _matmul(value: Tensor, a: Tensor, b: Tensor) -> Share:
     return share
 
 
+def _einsum(equation: str, *operands: Tensor) -> Share:
+    """The rule of a matrix product, whose transposes autograd finds."""
+
+    def share(relevance: Tensor) -> list[Tensor]:
+        with torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x in operands]
+            value = torch.einsum(equation, *leaves)
+        pulls = torch.autograd.grad(value, leaves, _divide(relevance, value.detach()) / 2)
+        return [pull * x.detach() for pull, x in zip(pulls, leaves, strict=True)]
+
+    return share
+
+
 def _add(value: Tensor, a: Tensor, b: Tensor) -> Share:
     def total(x: Tensor) -> Tensor:
         return x.sum(tuple(range(1, x.ndim)), keepdim=True)
@@ -84,6 +97,7 @@ def _halves(value: Tensor, a: Tensor, b: Tensor) -> Share:
 
 
 _UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax")
+_OUT_OF_PLACE = {Tensor.add_: Tensor.add, Tensor.__iadd__: Tensor.add}
 _SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
 
 
@@ -91,13 +105,14 @@ _SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
 class Relevance(Pass):
     """Each layer's `output` is its attention weights `A`."""
 
-    def __init__(self) -> None:
+    def __init__(self, structure: Structure, modules: list[nn.Module]) -> None:
+        self._modules = modules
         self._switch = switch = [False]
 
         def rule(make: Callable[..., Share] | None, operands: int = 1) -> Rule:
             def apply(function: Any, *args: Any, **kwargs: Any) -> Tensor:
                 kwargs.pop("inplace", None)
-                value = function(*args, **kwargs)
+                value = _OUT_OF_PLACE.get(function, function)(*args, **kwargs)
                 live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
                 if make is None or len(live) < operands:
                     return _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
@@ -106,33 +121,41 @@ class Relevance(Pass):
 
             return apply
 
-        rules = {
-            F.linear: rule(_linear),
-            **named(rule(None), *_UNCHANGED, *_SCALINGS),
-            **named(rule(_matmul, 2), "matmul", "__matmul__"),
-            **named(rule(_add, 2), "add", "__add__"),
-            **named(rule(_halves, 2), "mul", "__mul__"),
-        }
-        super().__init__(Plan(flow=Flow.FULL, rules=Rules(rules)))
+        def einsum(function: Any, equation: str, *operands: Any) -> Tensor:
+            value = function(equation, *operands)
+            if len(operands) != 2 or not all(x.requires_grad for x in operands):
+                return value
+            return _TwoWays.apply(switch, _einsum(equation, *operands), value, *operands)
 
-    def watch(
-        self, modules: list[nn.Module], forward: Callable[[Tensor], Any], inputs: Tensor
-    ) -> Any:
+        self._sharing = {
+            F.linear: rule(_linear),
+            **for_all(rule(None), *_UNCHANGED, *_SCALINGS),
+            **for_all(rule(_matmul, 2), "matmul", "__matmul__", "bmm"),
+            torch.einsum: einsum,
+            **for_all(rule(_add, 2), "add", "__add__", "add_", "__iadd__"),
+            **for_all(rule(_halves, 2), "mul", "__mul__"),
+        }
+        super().__init__(structure, Plan(flow=Flow.FULL, tokens=True))
+
+    def rules_for(self, in_head: bool) -> dict[Any, Rule]:
+        return super().rules_for(in_head) | self._sharing
+
+    def run(self, forward: Callable[[], Tensor]) -> Tensor:
         """The linear rule depends on how a weight is split, so LoRA layers act as one."""
         with ExitStack() as undo:
-            for module in modules:
+            for module in self._modules:
                 if merged := merged_linear(module):
                     undo.enter_context(overriding(module, "forward", merged))
-            return super().watch(modules, forward, inputs)
+            return super().run(forward)
 
-    def attend(self, attention: Attention, compute: Compute) -> Tensor:
-        if (scores := attention.known_scores) is None:
+    def trace(self, site: Site, attention: Attention) -> Tensor:
+        if (scores := attention.given_scores) is None:
             assert attention.key is not None
             scores = self.operate(torch.matmul, attention.query, attention.key.mT)
             scores = self.operate(torch.mul, scores, attention.scale)
-            scores = scores if attention.bias is None else scores + attention.bias
+            scores = attention.biased(scores)
         weights = self.operate(torch.softmax, scores, -1).to(attention.value.dtype)
-        self.note(attention).output = weights
+        self.note(site, attention).output = weights
         return self.operate(torch.matmul, weights, attention.value)
 
     def relevances(self, score: Tensor) -> tuple[Tensor, ...]:

@@ -1,19 +1,63 @@
-"""Gradient rules that leave the forward values alone (LibraGrad; Mehri et al., CVPR 2025)."""
+"""Gradient rules that leave the forward values alone (LibraGrad; Mehri et al., CVPR 2025).
 
-from collections.abc import Callable, Mapping
+`sg(t)` is `t` held constant. A rule is called as `rule(function, *args, **kwargs)` in place of a
+torch function whose first or second argument is in the graph.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bicam.tracing.graphs import Scale, scale_of
+from bicam.tracing.spellings import every_spelling
+
 Rule = Callable[..., Any]
-"""Called as `rule(function, *args, **kwargs)` in place of a torch function in the graph."""
 
 
 class Rules(NamedTuple):
-    anywhere: Mapping[Any, Rule] = {}
-    in_blocks: Mapping[Any, Rule] = {}
+    """What is held constant in the backward pass."""
+
+    norms: bool = False
+    """The spread that each LayerNorm, RMSNorm or GroupNorm divides by."""
+    gates: bool = False
+    """Each activation's gate. A product of two branches also gives half the gradient to each."""
+    lengths: bool = True
+    """A vector's length that something is scaled by: in the head and, with `norms`, anywhere."""
+
+
+PLAIN = Rules()
+HELD_NORMS = Rules(norms=True)
+BALANCED = Rules(norms=True, gates=True)
+
+
+@cache
+def rule_table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
+    """The rule for each torch function, before or after the last attention."""
+    table: dict[Any, Rule] = {}
+    held = set()
+    if rules.norms:
+        held.add(Scale.SPREAD)
+        table |= for_all(_layer_norm, "layer_norm") | for_all(_rms_norm, "rms_norm")
+        table[F.group_norm] = _group_norm
+    if rules.lengths and (in_head or rules.norms):
+        held.add(Scale.LENGTH)
+        table |= {F.normalize: _normalize} | for_all(_cosine, "cosine_similarity")
+    if rules.gates:
+        held.add(Scale.GATE)
+        table |= for_all(_gated, "gelu", "silu", "hardswish", "mish")
+    if held:
+        table |= for_all(partial(_product, held), "mul", "mul_", "multiply", "__mul__", "__imul__")
+        divisions = "div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"
+        table |= for_all(partial(_quotient, held), *divisions)
+    return table
+
+
+def for_all(rule: Rule, *names: str) -> dict[Any, Rule]:
+    return dict.fromkeys(every_spelling(*names), rule)
 
 
 class _Linearised(torch.autograd.Function):
@@ -33,8 +77,9 @@ def linearised(x: Tensor, value: Tensor, pull: Callable[[Tensor], Tensor]) -> Te
 
 
 def _layer_norm(
-    _: Any, x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    _: Any, x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *__: Any
 ) -> Tensor:
+    """`(x - mean(x)) / sg(std(x)) * weight + bias`"""
     value, _, inverse_std = torch.native_layer_norm(x.detach(), shape, weight, bias, eps)
     axes = tuple(range(-len(shape), 0))
 
@@ -46,42 +91,74 @@ def _layer_norm(
 
 
 def _rms_norm(function: Any, x: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
+    """`x / sg(sqrt(mean(x^2))) * weight`"""
     square = x.detach().float().square().mean(tuple(range(-len(shape), 0)), keepdim=True)
     scale = (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
     value = function(x.detach(), shape, weight, eps)
     return linearised(x, value, lambda g: (g if weight is None else g * weight) * scale)
 
 
+def _group_norm(
+    function: Any, x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    """LayerNorm's rule, within each group of channels."""
+    variance = x.detach().float().reshape(len(x), groups, -1).var(2, correction=0, keepdim=True)
+
+    def pull(gradient: Tensor) -> Tensor:
+        scaled = gradient if weight is None else gradient * weight.view(-1, *[1] * (x.ndim - 2))
+        grouped = scaled.reshape(len(variance), groups, -1)
+        centred = grouped - grouped.mean(2, keepdim=True)
+        return (centred * (variance + eps).rsqrt()).view(gradient.shape)
+
+    return linearised(x, function(x.detach(), groups, weight, bias, eps), pull)
+
+
+def _normalize(
+    _: Any, x: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: None = None
+) -> Tensor:
+    """`x / sg(|x|)`"""
+    return x / x.detach().norm(p, dim, keepdim=True).clamp(min=eps)
+
+
+def _cosine(_: Any, a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """`a . b / sg(|a| |b|)`. The true gradient would remove the direction that they share."""
+    a, b = (_normalize(None, x, 2, dim, eps) for x in torch.broadcast_tensors(a, b))
+    return (a * b).sum(dim)
+
+
 def _gated(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`x * sg(gate(x))`. GELU's and SiLU's gates are one half at zero."""
+    """`x * sg(gate(x))`. The gates are about one half at zero."""
     kwargs.pop("inplace", None)
     value = function(x.detach(), *args, **kwargs)
     gate = (value / x.detach()).nan_to_num_(0.5)
     return linearised(x, value, lambda gradient: gradient * gate)
 
 
-def _constant(function: Any, x: Tensor) -> Tensor:
-    return function(x.detach())
+def _both_in_graph(a: Any, b: Any) -> bool:
+    return getattr(a, "requires_grad", False) and getattr(b, "requires_grad", False)
 
 
-def _product(function: Any, a: Tensor, b: Any) -> Tensor:
-    value = function(a, b)
-    if a.requires_grad and getattr(b, "requires_grad", False):
-        return linearised(value, value.detach(), lambda gradient: gradient / 2)
-    return value
+def _product(held: set[Scale], function: Any, a: Tensor, b: Any) -> Tensor:
+    """`a * sg(b)` where `b` is a held scale, and else `(sg(a) * b + a * sg(b)) / 2`.
+
+    Gates and halves are for tokens. A head, which has one row per image, may well multiply two
+    predictions.
+    """
+    if not _both_in_graph(a, b):
+        return function(a, b)
+    held = held if max(a.ndim, b.ndim) > 2 else held - {Scale.GATE}
+    if scale_of(b) in held:
+        return function(a, b.detach())
+    if scale_of(a) in held:
+        return a.detach() * b
+    if Scale.GATE not in held:
+        return function(a, b)
+    value = a * b
+    return linearised(value, value.detach(), lambda gradient: gradient / 2)
 
 
-def named(rule: Rule, *names: str) -> dict[Any, Rule]:
-    """One rule for every spelling of these operations: function, functional and method."""
-    return {getattr(o, n): rule for o in (torch, F, Tensor) for n in names if hasattr(o, n)}
-
-
-# A hand-written RMSNorm is a product with `rsqrt`, and QuickGELU and tanh-GELU are products
-# with `sigmoid` and `tanh`. A head may use the last two as plain activations.
-HELD_NORMS = Rules(
-    {F.layer_norm: _layer_norm, **named(_rms_norm, "rms_norm"), **named(_constant, "rsqrt")}
-)
-BALANCED = Rules(
-    {**HELD_NORMS.anywhere, **named(_gated, "gelu", "silu")},
-    {**named(_constant, "sigmoid", "tanh", "erf"), **named(_product, "mul", "__mul__")},
-)
+def _quotient(held: set[Scale], function: Any, a: Tensor, b: Any, **kwargs: Any) -> Tensor:
+    """`a / sg(b)` where `b` is a held length or spread: a norm that is written by hand."""
+    if _both_in_graph(a, b) and scale_of(b) in held - {Scale.GATE}:
+        b = b.detach()
+    return function(a, b, **kwargs)

@@ -8,11 +8,12 @@ from typing import final
 import torch
 from torch import Tensor
 
+from bicam.batching import read_ahead
 from bicam.datasets import Sample, open_dataset
 from bicam.datasets.folders import has_splits
 from bicam.errors import BicamError
 from bicam.files import PathLike
-from bicam.images import prepare, read_ahead, read_photo
+from bicam.images import prepare
 from bicam.models import Model
 from bicam.runs import content_of, digest
 
@@ -49,7 +50,7 @@ class Photos:
 
         def check(sample: Sample) -> str | BicamError:
             try:
-                read_photo(sample.path)
+                self.model.require_preprocess().read(sample.path)
                 return content_of([sample.path])
             except BicamError as error:
                 return error

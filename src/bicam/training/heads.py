@@ -1,5 +1,6 @@
 """Training a classifier: a new head on frozen features, the whole model, or TS-CAM."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bicam.batching import in_batches
+from bicam.images import Inputs
 from bicam.models import Model
 from bicam.statistics import average_precision
 from bicam.training.data import Photos
@@ -26,22 +29,27 @@ def class_loss(logits: Tensor, truth: Tensor, multi_label: bool) -> Tensor:
 
 
 def fit_head(
-    trainer: Trainer, photos: Photos, heads: list[nn.Linear], epochs: int, rate: float
+    trainer: Trainer, model: Model, photos: Photos, heads: list[nn.Linear], epochs: int, rate: float
 ) -> None:
     """The backbone runs once per photo. The head is fitted on standardised features."""
     seen: list[Tensor] = []
-    features, truths = [], []
+    features: list[Tensor] = []
+    truths = []
+
+    def features_of(images: list[Tensor]) -> Tensor:
+        seen.clear()
+        model.infer(Inputs(torch.stack(images)))
+        return torch.cat(seen, dim=1).float()
+
     with ExitStack() as hooks, trainer.autocast():
         for head in heads:
             hooks.enter_context(
                 head.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
             )
         for inputs, truth in photos.in_order(trainer.batch_size):
-            photos.model.predict(inputs)
-            features.append(torch.cat(seen, dim=1).float())
+            features += in_batches(features_of, inputs, lambda _: trainer.batch_size)
             truths.append(truth)
-            seen.clear()
-            trainer.progress(len(features), -(-len(photos) // trainer.batch_size), "features")
+            trainer.progress(len(truths), math.ceil(len(photos) / trainer.batch_size), "features")
     x, y = torch.cat(features), torch.cat(truths)
     mean, scale = x.mean(0), x.var(0, correction=0).mean().sqrt().clamp(min=1e-12)
     x = (x - mean) / scale
@@ -65,23 +73,33 @@ def fit_head(
 
 
 def fit_whole(
-    trainer: Trainer, photos: Photos, groups: list[tuple[nn.Module, float]], epochs: int
+    trainer: Trainer,
+    model: Model,
+    photos: Photos,
+    groups: list[tuple[nn.Module, float]],
+    epochs: int,
 ) -> None:
     def loss(batch: tuple[Tensor, Tensor]) -> Tensor:
-        return class_loss(photos.model(batch[0]), batch[1], photos.multi_label)
+        return class_loss(model(batch[0]), batch[1], photos.multi_label)
 
     trainer.fit("model", groups, len(photos), photos.batches, loss, epochs)
 
 
 def held_out_score(trainer: Trainer, model: Model, photos: Photos) -> dict[str, float]:
     with trainer.autocast():
-        pairs = [(model.predict(x).cpu(), y.cpu()) for x, y in photos.in_order(trainer.batch_size)]
+        pairs = [
+            (model.predict(x, batch_size=len(x)).cpu(), y.cpu())
+            for x, y in photos.in_order(trainer.batch_size)
+        ]
     logits, truth = map(torch.cat, zip(*pairs, strict=True))
     if not photos.multi_label:
         return {"accuracy": float((logits.argmax(1) == truth.argmax(1)).double().mean())}
+    counted = torch.ones_like(truth, dtype=torch.bool)
+    for row, sample in zip(counted, photos.samples, strict=True):
+        row[list(sample.difficult)] = False  # As in VOC's devkit: neither a hit nor a false alarm.
     each = [
-        average_precision(z.numpy(), y.numpy())
-        for z, y in zip(logits.T, truth.T, strict=True)
+        average_precision(z[kept].numpy(), y[kept].numpy())
+        for z, y, kept in zip(logits.T, truth.T, counted.T, strict=True)
         if y.any()
     ]
     return {"mAP": sum(each) / max(len(each), 1)}

@@ -8,6 +8,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
+from bicam.batching import in_batches
 from bicam.errors import BicamError
 from bicam.training.checkpoints import Checkpoints
 
@@ -45,7 +46,7 @@ class Trainer:
         rates = [{"params": list(module.parameters()), "lr": rate} for module, rate in groups]
         optimiser = torch.optim.AdamW(rates, weight_decay=0.05, foreach=True)
         per_epoch = math.ceil(count / self.batch_size)
-        total = epochs * per_epoch
+        total, at_once = epochs * per_epoch, self.batch_size
         for epoch in range(self.checkpoints.resume(stage, trained, optimiser), epochs):
             torch.manual_seed(self.seed * 100_003 + epoch)
             order = torch.randperm(count).split(self.batch_size)
@@ -56,15 +57,40 @@ class Trainer:
                 )
                 for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
                     group["lr"] = rate * warm * cool
-                with self.autocast():
-                    value = loss(batch)
-                if not value.isfinite():
-                    raise BicamError(f"the {stage} loss is not finite: lower the learning rate")
                 optimiser.zero_grad()
-                value.backward()
+                at_once = self._accumulate(stage, loss, batch, [*trained.parameters()], at_once)
                 nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
                 optimiser.step()
                 self.progress(step + 1, total, stage)
             self.checkpoints.save(stage, epoch + 1, trained, optimiser)
         optimiser.zero_grad()
         trained.requires_grad_(False).eval()
+
+    def _accumulate(
+        self,
+        stage: str,
+        loss: Callable[[Any], Tensor],
+        batch: Sequence[Tensor],
+        weights: list[nn.Parameter],
+        at_once: int,
+    ) -> int:
+        """Set the gradients of the batch's mean loss, in parts if need be. Gives their size."""
+        count = len(batch[0])
+
+        def gradients(part: list[int]) -> tuple[int, Sequence[Tensor | None]]:
+            with self.autocast():
+                value = loss([tensor[part] for tensor in batch])
+            if not value.isfinite():
+                raise BicamError(f"the {stage} loss is not finite: lower the learning rate")
+            share = value * (len(part) / count)
+            return len(part), torch.autograd.grad(share, weights, allow_unused=True)
+
+        sizes = []
+        for size, found in in_batches(gradients, range(count), lambda _: at_once):
+            sizes.append(size)
+            for weight, gradient in zip(weights, found, strict=True):
+                if gradient is not None:
+                    weight.grad = (
+                        gradient.contiguous() if weight.grad is None else weight.grad + gradient
+                    )
+        return at_once if len(sizes) == 1 else max(sizes)

@@ -12,6 +12,7 @@ import torch
 
 from bicam.errors import BicamError, check_choice, check_count, check_positive, failing_as
 from bicam.files import PathLike, is_path, owning
+from bicam.images import Inputs
 from bicam.labels import described
 from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Source, trained
 from bicam.models.identity import identify
@@ -19,7 +20,7 @@ from bicam.models.loading import open_model
 from bicam.models.networks import TsCam, VitShapley, tokens
 from bicam.models.registry import library_model
 from bicam.runs import outside
-from bicam.tracing import layout_of
+from bicam.tracing import Pooling, structure_of
 from bicam.training.checkpoints import Checkpoints, checkpoint_paths
 from bicam.training.data import Photos, split_photos
 from bicam.training.heads import HEAD_EPOCHS, HEAD_RATE, fit_head, fit_whole, held_out_score
@@ -75,13 +76,13 @@ def train(
         raise BicamError(f"{folder} is not empty: give a new folder")
 
     source = open_model(model, headless=True)
-    loaded = replace(
-        source, module=source.module if is_path(model) else copy.deepcopy(source.module)
-    )
+    module = source.module if is_path(model) else copy.deepcopy(source.module)
+    steps = source.require_preprocess()
+    loaded = Model(module, source.name, steps, labels=None, stated_task=SINGLE_LABEL)
     library = library_model(loaded.module)
-    if not library or library[1] is not loaded.module:
+    if not library or library.model is not loaded.module:
         raise BicamError("training needs a plain timm, transformers or torchvision model")
-    adapter, device = library[0], loaded.device
+    adapter, device = library.adapter, loaded.device
     loaded.module.float().eval().requires_grad_(False)
     loaded.blank_input()
     failed: list[str] = []
@@ -115,21 +116,25 @@ def train(
         torch.manual_seed(seed)
         adapter.reset_head(loaded.module, len(photos.names))
         loaded.module.to(device).eval()
-        loaded.labels = tuple(map(described, photos.names))
-        loaded.task = MULTI_LABEL if photos.multi_label else SINGLE_LABEL
+        task = MULTI_LABEL if photos.multi_label else SINGLE_LABEL
+        loaded = replace(loaded, labels=tuple(map(described, photos.names)), stated_task=task)
         shape = None if kind == "head" else _token_shape(loaded, photos)
         if kind != "tscam":
             plan = (epochs, rate) if probing else (HEAD_EPOCHS, HEAD_RATE)
-            fit_head(trainer, photos, adapter.heads(loaded.module), *plan)
+            fit_head(trainer, loaded, photos, adapter.heads(loaded.module), *plan)
         torch.manual_seed(seed)  # Whether the head was fitted or resumed.
         if finetune:
-            fit_whole(trainer, photos, [(loaded.module, rate)], epochs)
+            fit_whole(trainer, loaded, photos, [(loaded.module, rate)], epochs)
         elif shape and kind == "tscam":
-            loaded.module = cam = TsCam(loaded.module, **shape).to(device)
-            fit_whole(trainer, photos, [(cam.backbone, rate), (cam.head, 10 * rate)], epochs)
+            cam = TsCam(loaded.module, **shape).to(device)
+            loaded = replace(loaded, module=cam)
+            fit_whole(
+                trainer, loaded, photos, [(cam.backbone, rate), (cam.head, 10 * rate)], epochs
+            )
         elif shape:
-            loaded.module = network = VitShapley(loaded.module, **shape).to(device).eval()
-            fit_shapley(trainer, photos, network, epochs, rate)
+            network = VitShapley(loaded.module, **shape).to(device).eval()
+            loaded = replace(loaded, module=network)
+            fit_shapley(trainer, loaded, photos, network, epochs, rate)
         report: dict[str, Any] = held_out_score(trainer, loaded, held_out)
         report |= {"train_photos": len(photos), "held_out_photos": len(held_out), "epochs": epochs}
         report |= {"task": loaded.task, "seconds": round(time.monotonic() - start)}
@@ -148,16 +153,19 @@ def _backbone_identity(model: Model, adapter: Any) -> dict[str, Any]:
         for parameter in head.parameters():
             parameter.data = torch.from_numpy(random.uniform(-1, 1, parameter.shape)).float()
     model.module.to(device)
-    return identify(model)
+    return identify(model).fields
 
 
 def _token_shape(model: Model, photos: Photos) -> dict[str, Any]:
     blank = model.place(model.blank_input()[None])
     with model.frozen() as modules:
-        place = layout_of(model, modules, blank).places[0]
-        if not place.prefix:
+        structure = structure_of(model, modules, Inputs(blank))
+        keys = structure.sites[0].keys
+        is_plain = structure.pooling is not Pooling.MIXED
+        if not is_plain or keys.placed[0] or not keys.placed[-keys.grid.size :].all():
             raise BicamError(
-                f"TS-CAM and ViT-Shapley need a class token, and {model.name} has none"
+                f"TS-CAM and ViT-Shapley need one stack of attention with a class token first, "
+                f"which {model.name} is not"
             )
         width = tokens(model.module, blank).shape[-1]
-    return {"width": width, "classes": len(photos.names), "grid": list(place.grid)}
+    return {"width": width, "classes": len(photos.names), "grid": list(keys.grid.shape)}

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bicam.models import MULTI_LABEL, probabilities
+from bicam.images import Inputs
+from bicam.models import MULTI_LABEL, Model, Readout
 from bicam.models.networks import VitShapley
-from bicam.tracing import Hiding
+from bicam.tracing import Hiding, structure_of
 from bicam.training.data import Photos
 from bicam.training.heads import class_loss
 from bicam.training.loop import Trainer
@@ -27,25 +28,28 @@ def shapley_kernel(patches: int) -> Tensor:
 
 
 def masked_logits(network: VitShapley, inputs: Tensor, shown: Tensor) -> Tensor:
-    modules = list(network.surrogate.modules())
-    return Hiding(shown.to(inputs.device)).watch(modules, network.surrogate_logits, inputs)
+    surrogate = Model(network.surrogate, "the surrogate", None, None, MULTI_LABEL)
+    with surrogate.frozen() as modules:
+        structure = structure_of(surrogate, modules, Inputs(inputs))
+    return Hiding(structure, shown.to(inputs.device)).run(lambda: network.surrogate_logits(inputs))
 
 
 def fit_shapley(
-    trainer: Trainer, photos: Photos, network: VitShapley, epochs: int, rate: float
+    trainer: Trainer, model: Model, photos: Photos, network: VitShapley, epochs: int, rate: float
 ) -> None:
-    task, patches = photos.model.task, network.grid[0] * network.grid[1]
+    readout = Readout.of(len(photos.names), model.task, None)
+    patches = network.grid[0] * network.grid[1]
 
     def value(inputs: Tensor, shown: Tensor) -> Tensor:
         with torch.no_grad():
-            return probabilities(masked_logits(network, inputs, shown), task)
+            return readout.probabilities(masked_logits(network, inputs, shown))
 
     def surrogate_loss(batch: tuple[Tensor, Tensor]) -> Tensor:
         """Cross-entropy to the classifier's output, which is KL up to a constant."""
         with torch.no_grad():
-            wanted = probabilities(photos.model(batch[0]), task)
+            wanted = readout.probabilities(model(batch[0]))
         shown = random_masks(torch.ones(patches + 1), len(wanted))
-        return class_loss(masked_logits(network, batch[0], shown), wanted, task == MULTI_LABEL)
+        return class_loss(masked_logits(network, batch[0], shown), wanted, photos.multi_label)
 
     def explainer_loss(batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs = batch[0]
@@ -63,7 +67,7 @@ def fit_shapley(
         surrogate_loss,
         epochs,
     )
-    blank = photos.model.blank_input()[None].to(trainer.device)
+    blank = model.blank_input()[None].to(trainer.device)
     network.empty.copy_(value(blank, torch.zeros(1, patches, dtype=torch.bool))[0])
     network.explainer.load_state_dict(network.surrogate.state_dict())
     added = nn.ModuleList([network.block, network.mlp])

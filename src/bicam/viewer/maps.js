@@ -52,8 +52,8 @@ function positiveToNegative(values) {
 function samples(photo, axis, pixels) {
   const cells = photo.shape[axis];
   return Array.from({ length: pixels }, (_, pixel) => {
-    const offset = ((pixel + 0.5) * photo.size[axis]) / pixels - photo.grid[axis];
-    if (offset < 0 || offset > photo.seen[axis + 2]) return null;
+    const at = ((pixel + 0.5) * photo.size[axis]) / pixels, offset = at - photo.grid[axis];
+    if (at < photo.seen[axis] || at > photo.seen[axis] + photo.seen[axis + 2]) return null;
     const cell = Math.min(Math.max((offset / photo.grid[axis + 2]) * cells - 0.5, 0), cells - 1);
     return [Math.floor(cell), Math.ceil(cell), cell - Math.floor(cell)];
   });

@@ -10,6 +10,8 @@ let photo, maps, pixels, values, caption;
 
 const percent = (p) => (p < 0.001 ? "<0.1%" : `${(100 * p).toFixed(1)}%`);
 const signed = (value) => (value < 0 ? "\u2212" : "+") + Math.abs(value).toPrecision(2);
+const shown = (number) => (data.showsValues ? String(Number(number.toPrecision(4))).replace("-", "\u2212") : percent(number));
+const COLUMNS = data.showsValues ? "values" : "classes";
 const nameOf = (slot) => data.short[maps.classes[slot]];
 const jpegOf = (entry) => `data:image/jpeg;base64,${entry.jpeg}`;
 
@@ -42,7 +44,7 @@ async function openPhoto(number) {
   [...$("strip").children].forEach((button, i) => button.setAttribute("aria-current", i === number));
   const current = $("strip").children[number];
   $("strip").scrollLeft = current.offsetLeft - $("strip").offsetLeft - $("strip").clientWidth / 2;
-  $("search").placeholder = `Search ${maps.classes.length.toLocaleString("en")} classes`;
+  $("search").placeholder = `Search ${maps.classes.length.toLocaleString("en")} ${COLUMNS}`;
   listClasses();
   draw();
 }
@@ -52,8 +54,8 @@ function listClasses() {
   const found = [...maps.classes.keys()].filter((slot) => words.every((word) => searchable[maps.classes[slot]].includes(word)));
   $("classes").replaceChildren(...found.slice(0, LISTED).map((slot) => {
     const bar = element("i", {});
-    bar.style.width = `${100 * maps.chances[slot]}%`;
-    const pick = labelled(slot, nameOf(slot) + (maps.classes[slot] === photo.truth ? " (true class)" : ""), percent(maps.chances[slot]), bar);
+    bar.style.width = `${data.showsValues ? 0 : 100 * maps.chances[slot]}%`;
+    const pick = labelled(slot, nameOf(slot) + (maps.classes[slot] === photo.truth ? " (true class)" : ""), shown(maps.chances[slot]), bar);
     pick.className = "pick";
     const against = element("button", { className: "against", ariaLabel: `Compare with ${nameOf(slot)}`, onclick: () => compare(slot) }, "vs");
     const item = element("li", {}, pick, against);
@@ -63,8 +65,8 @@ function listClasses() {
   const notes = [];
   if (!found.length) notes.push("No class matches.");
   if (found.length > LISTED) notes.push(`Search to reach the other ${(found.length - LISTED).toLocaleString("en")}.`);
-  if (maps.classes.length < data.names.length) {
-    notes.push(`Only the ${maps.classes.length.toLocaleString("en")} most likely of ${data.names.length.toLocaleString("en")} classes are kept, ${photo.reason}.`);
+  if (maps.classes.length < data.count) {
+    notes.push(`Only the ${maps.classes.length.toLocaleString("en")} ${data.showsValues ? "first" : "most likely"} of ${data.count.toLocaleString("en")} ${COLUMNS} are kept, ${photo.reason}.`);
   }
   $("note").textContent = notes.join(" ");
   markClasses();
@@ -96,8 +98,10 @@ function draw() {
   const limit = colourLimit(values, data.palette.percentile);
   $("map").getContext("2d").putImageData(overlay(pixels, photo, values.map((v) => v / limit), state, data.palette), 0, 0);
   const tone = (className, at) => element("span", { className }, nameOf(at));
-  $("question").replaceChildren("Why ", tone("helps", slot), ...(alone ? [] : [", and not ", tone("hurts", rival)]), "?");
-  const chances = percent(maps.chances[slot]) + (alone ? "" : ` against ${percent(maps.chances[rival])}`);
+  const [asking, against] = data.showsValues ? ["What raises ", " above "] : ["Why ", ", and not "];
+  $("question").replaceChildren(asking, tone("helps", slot), ...(alone ? [] : [against, tone("hurts", rival)]), "?");
+  const truth = slot === 0 && photo.trueValue != null ? ` (truly ${shown(photo.trueValue)})` : "";
+  const chances = shown(maps.chances[slot]) + truth + (alone ? "" : ` against ${shown(maps.chances[rival])}`);
   caption = {
     question: $("question").textContent,
     facts: `${photo.name}  \u00b7  ${chances}  \u00b7  PNR ${Number(positiveToNegative(values).toPrecision(3))}`,
@@ -131,8 +135,8 @@ function inspect(cell) {
 function point(event) {
   const box = $("map").getBoundingClientRect();
   const [row, col] = [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width].map((share, axis) => {
-    const offset = share * photo.size[axis] - photo.grid[axis];
-    return offset < 0 || offset >= photo.seen[axis + 2] ? NaN : Math.floor((offset / photo.grid[axis + 2]) * photo.shape[axis]);
+    const at = share * photo.size[axis], cell = Math.floor(((at - photo.grid[axis]) / photo.grid[axis + 2]) * photo.shape[axis]);
+    return at < photo.seen[axis] || at >= photo.seen[axis] + photo.seen[axis + 2] ? NaN : Math.min(Math.max(cell, 0), photo.shape[axis] - 1);
   });
   const cell = row * photo.shape[1] + col;
   if (cell !== state.cell) inspect(Number.isNaN(cell) ? null : cell);

@@ -4,7 +4,7 @@ import base64
 import html
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
@@ -15,13 +15,13 @@ from PIL import Image
 
 from bicam import palette
 from bicam.errors import BicamError, check_choice, check_count, printable
-from bicam.explanation import Explanation, Question, explain_batch, model_layout
+from bicam.explanation import Explanation, Question, explain_batch, model_structure
 from bicam.files import PathLike, check_output, save_output
-from bicam.images import Images, batches, list_images
+from bicam.images import Batch, Extras, Images, Progress, list_images
 from bicam.labels import short
-from bicam.methods import DEFAULT, METHODS, parse_method
-from bicam.models import Source, load
-from bicam.tracing import Layout
+from bicam.methods import DEFAULT, METHODS, find_method, parse_method
+from bicam.models import MULTI_LABEL, ONE_OUTPUT, REGRESSION, Readout, Source, load
+from bicam.tracing import Structure
 
 MAX_PHOTOS = 1000
 VALUES_PER_PHOTO, VALUES_PER_REPORT = 206_000, 10_000_000
@@ -36,6 +36,7 @@ class Report:
     """A self-contained page. It shows itself in a notebook."""
 
     html: str
+    task: str | None = None
 
     def save(self, path: PathLike) -> None:
         save_output(path, "report", self.html.encode())
@@ -47,7 +48,7 @@ class Report:
         )
 
 
-def check_page(path: PathLike, inputs: Sequence[Any] = ()) -> None:
+def check_page(path: PathLike, inputs: Iterable[Any] = ()) -> None:
     check_choice(f"the extension of {path}", Path(path).suffix.lower(), (".html", ".htm"))
     check_output(path, inputs, "report")
 
@@ -60,7 +61,10 @@ def view(
     method: str = DEFAULT,
     top: int | None = None,
     truth: Sequence[Any] | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    target: Any = None,
+    inputs: Extras | None = None,
+    batch_size: int | None = None,
+    progress: Progress | None = None,
     failures: list[str] | None = None,
 ) -> Report:
     """Make a page on which any class's map, and any two classes' contrast, is one click away.
@@ -70,12 +74,18 @@ def view(
         method: "bicam+" or "bicam", with any settings, as in "bicam:layers=4".
         top: How many of the most likely classes to keep. By default all that fit.
         truth: Each image's true class. A mistake opens as its prediction against that class.
+            For a regression, each image's true value.
+        target: The value that a regression's page opens on, and that `truth` is for.
+        inputs: The other arguments of the model's `forward`, with one row per image.
+        batch_size: Images per pass.
         failures: A list in which to note unreadable images and go on, in place of an error.
     """
     name, settings = parse_method(method)
-    check_choice("the report's method", name, [m.name for m in METHODS.values() if m.linear])
-    if settings.get("thorough"):
-        raise BicamError("the report needs contrasts that add up, and thorough maps do not")
+    if not find_method(name).cost(settings).linear:
+        linear = " and ".join(m.name for m in METHODS.values() if m.cost({}).linear)
+        raise BicamError(
+            f"the report's method must give contrasts that add up, as {linear} do; not {method!r}"
+        )
     if top is not None:
         check_count("top", top)
     sources = list_images(images)
@@ -86,60 +96,92 @@ def view(
     if truth is not None and (len(truth) != len(sources) or failures is not None):
         raise BicamError("truth needs one class per image, and cannot be combined with failures")
     if output is not None:
-        check_page(output, sources)
+        check_page(output, (entry.image for entry in sources))
     loaded = load(model)
 
-    photos: list[dict[str, Any]] = []
-    for batch in batches(
-        sources, loaded.require_preprocess, lambda x: loaded.batch_size(x, 4), failures=failures
-    ):
-        layout = model_layout(loaded, batch.inputs[0], name)
-        labels = loaded.class_names(layout.classes)
-        given = [None] * len(sources) if truth is None else truth
-        true = [
-            t if t is None else labels.find(t) for t in given[len(photos) :][: len(batch.items)]
-        ]
-        count, reason = (top, "as asked") if top else _affordable(layout, len(sources))
-        question = Question(top=count, beside=true)
+    def packed(batch: Batch) -> tuple[Readout, list[dict[str, Any]]]:
+        structure = model_structure(loaded, batch.inputs, name)
+        true = [None if truth is None else truth[number] for number in batch.numbers]
+        count, reason = (top, "as asked") if top else _affordable(structure, len(sources))
+        readout, question = _question(structure.readout, count, true, target)
         result = explain_batch(loaded, batch, question, name, settings)
-        question = replace(question, versus=result.classes[:, 0].tolist())
-        contrasts = explain_batch(loaded, batch, question, name, settings).values.numpy()
-        for i, contrast in enumerate(contrasts):
-            photos.append(
-                _pack(result[i], contrast, len(photos)) | {"truth": true[i], "reason": reason}
-            )
-        if progress:
-            progress(len(photos), len(sources))
-    if not photos:
+        versus_first = replace(question, versus=result.classes[:, 0].tolist())
+        contrasts = explain_batch(loaded, batch, versus_first, name, settings).values.numpy()
+        facts: list[dict[str, Any]] = [{"truth": index} for index in question.beside or ()] or [
+            {"trueValue": None if value is None else float(value)} for value in true
+        ]
+        return readout, [
+            _pack(result[i], readout, contrasts[i], number) | facts[i] | {"reason": reason}
+            for i, number in enumerate(batch.numbers)
+        ]
+
+    batches = list(
+        loaded.each_batch(
+            packed,
+            sources,
+            inputs=inputs,
+            batch_size=batch_size,
+            memory=4,
+            small=True,
+            failures=failures,
+            progress=progress,
+        )
+    )
+    if not batches:
         raise BicamError("none of the images could be read")
+    readout = batches[0][0]
     data = {
         "model": printable(loaded.name),
         "method": name,
-        "task": loaded.task,
-        "names": labels.names,
-        "short": [short(label) for label in labels.names],
+        "task": readout.task,
+        "showsValues": readout.shows_values,
+        "count": 1 if readout.task == ONE_OUTPUT else len(readout.names),
+        "names": readout.names,
+        "short": [short(label) for label in readout.names],
         "palette": {key.lower(): value for key, value in vars(palette).items() if key.isupper()},
-        "photos": photos,
+        "photos": [photo for _, photos in batches for photo in photos],
     }
-    report = Report(_page(data))
+    report = Report(_page(data), readout.task)
     if output is not None:
         report.save(output)
     return report
 
 
-def _affordable(layout: Layout, photos: int) -> tuple[int, str]:
-    if not layout.fast:
+def _question(
+    readout: Readout, count: int, truths: list[Any], target: Any
+) -> tuple[Readout, Question]:
+    """Which `count` columns the page holds. It opens on the first."""
+    has_classes = any(isinstance(true, str | int) for true in truths)
+    if readout.task == ONE_OUTPUT and has_classes:
+        readout = replace(readout, task=MULTI_LABEL)
+    if readout.task == ONE_OUTPUT:
+        return readout, Question(classes=[1])
+    if readout.task == REGRESSION:
+        first = readout.labels.find(target or 0)
+        return readout, Question(
+            classes=[*dict.fromkeys([first, *range(len(readout.names))])][:count]
+        )
+    if target is not None:
+        raise BicamError("target chooses among a regression's outputs, and this model has classes")
+    true_classes = [None if true is None else readout.labels.find(true) for true in truths]
+    return readout, Question(top=count, beside=true_classes)
+
+
+def _affordable(structure: Structure, photos: int) -> tuple[int, str]:
+    if not structure.fast:
         return SLOW_CLASSES, "because each class costs a backward pass here"
-    rows, cols = layout.places[0].grid
+    cells = max(site.grid.size for site in structure.sites if site.is_read)
     values = min(VALUES_PER_PHOTO, VALUES_PER_REPORT // photos)
-    return max(5, values // (rows * cols + 8)), "to keep this file small"
+    return max(5, values // (cells + 8)), "to keep this file small"
 
 
 def _encoded(content: np.ndarray | bytes) -> str:
     return base64.b64encode(content if isinstance(content, bytes) else content.tobytes()).decode()
 
 
-def _pack(result: Explanation, contrasts: np.ndarray, number: int) -> dict[str, Any]:
+def _pack(
+    result: Explanation, readout: Readout, contrasts: np.ndarray, number: int
+) -> dict[str, Any]:
     """Each class's map, and its contrast with the top class, as two 12-bit numbers a patch."""
     classes = result.classes[0].numpy()
     kept = np.sort(np.unique(classes, return_index=True)[1])
@@ -157,7 +199,7 @@ def _pack(result: Explanation, contrasts: np.ndarray, number: int) -> dict[str, 
         "seen": geometry.seen,
         "shape": values.shape[2:],
         "classes": _encoded(classes.astype("<i4")),
-        "chances": _encoded(result.probabilities[0].numpy()[classes].astype("<f4")),
+        "chances": _encoded(readout.shown(result.logits)[0].numpy()[classes].astype("<f4")),
         "scales": _encoded(scales.astype("<f4")),
         "values": _encoded(both.view(np.uint8).reshape(-1, 4)[:, :3]),
     }

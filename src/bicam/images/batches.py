@@ -1,0 +1,127 @@
+"""Images, decoded and preprocessed a batch at a time while the model works."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar, final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bicam.batching import in_batches, read_ahead
+from bicam.errors import BicamError, noting
+from bicam.files import is_path
+from bicam.images.geometry import Geometry
+from bicam.images.inputs import Extras, Inputs, rows_of
+from bicam.images.preprocess import ALWAYS_PLAUSIBLE, Preprocess, magnitude
+from bicam.images.reading import SMALL_SIDE, Photo, small_copy
+from bicam.images.sources import Entry
+
+Progress = Callable[[int, int], None]
+T = TypeVar("T")
+
+
+class Prepared(NamedTuple):
+    """One image, ready for the model. Only a photo has a small copy at this point."""
+
+    input: Tensor
+    geometry: Geometry
+    small: np.ndarray | None
+    source: str | None
+
+
+@final
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    items: Sequence[Prepared]
+    numbers: Sequence[int]
+    """Each image's position among all that were given."""
+
+    @classmethod
+    def of(cls, items: Sequence[Prepared], numbers: Sequence[int], extras: Extras) -> "Batch":
+        """`extras` has rows for all images, of which `numbers` picks these."""
+        device = items[0].input.device
+        pixels = torch.stack([item.input.to(device) for item in items])
+        return cls(Inputs(pixels, rows_of(extras, list(numbers))), items, numbers)
+
+    def small_copies(self, preprocess: Preprocess | None) -> list[np.ndarray]:
+        """Each image for display. A tensor's normalisation is undone."""
+        copies = [item.small for item in self.items]
+        if all(copy is not None for copy in copies):
+            return [copy for copy in copies if copy is not None]
+        step = math.ceil(max(self.inputs.pixels.shape[2:]) / SMALL_SIDE)
+        pixels = self.inputs.pixels[..., ::step, ::step].float()
+        if preprocess and len(preprocess.mean) == pixels.shape[1]:
+            pixels = preprocess.restore(pixels)
+        else:
+            low, high = (f(pixels, (2, 3), keepdim=True) for f in (torch.amin, torch.amax))
+            pixels = (pixels - low) / (high - low).clamp(min=1e-12)
+        if pixels.shape[1] != 3:
+            pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
+        shown = (pixels * 255).round_().clamp_(0, 255).byte().cpu().permute(0, 2, 3, 1).numpy()
+        return [shown[i] if copy is None else copy for i, copy in enumerate(copies)]
+
+
+def is_model_input(image: Any) -> bool:
+    return isinstance(image, Tensor) and image.is_floating_point()
+
+
+def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = True) -> Prepared:
+    """`preprocess` may raise: tensors work where it is unknown."""
+    if isinstance(image, Tensor) and is_model_input(image):
+        if image.ndim != 3:
+            raise BicamError(f"model input is [B, C, H, W] or [C, H, W], not {list(image.shape)}")
+        if magnitude(image) > ALWAYS_PLAUSIBLE:  # Finding the preprocessing may mean a download.
+            known = None
+            with suppress(BicamError):
+                known = preprocess()
+            if known:
+                known.check_input(image)
+        return Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
+    inputs, geometry, photo = preprocess().apply(image)
+    source = str(image) if is_path(image) else None
+    return Prepared(inputs, geometry, small_copy(photo) if small else None, source)
+
+
+def each_batch(
+    work: Callable[[Batch], T],
+    entries: Sequence[Entry],
+    preprocess: Callable[[], Preprocess],
+    size: Callable[[Tensor], int],
+    *,
+    extras: Extras | None = None,
+    small: bool = False,
+    failures: list[str] | None = None,
+    progress: Progress | None = None,
+) -> Iterator[T]:
+    """The result of `work` on each batch: images of one shape, as many as `size` says for it.
+
+    `small` also keeps a copy of each photo for display. Given a list of `failures`, an unreadable
+    image is noted there and left out.
+    """
+
+    def read(numbered: tuple[int, Entry]) -> tuple[int, Prepared] | None:
+        number, entry = numbered
+        with noting(failures):
+            return number, prepare(entry.image, preprocess, small)
+        return None
+
+    def run(ready: list[tuple[int, Prepared]]) -> T:
+        numbers, items = zip(*ready, strict=True)
+        result = work(Batch.of(items, numbers, extras or {}))
+        if progress:
+            progress(numbers[-1] + 1, len(entries))
+        return result
+
+    numbered = enumerate(entries)
+    first = read(next(numbered))
+    if len(entries) == 1 or (first and is_model_input(entries[0].image)):
+        rest: Iterator[Any] = map(read, numbered)  # There is nothing for a thread to decode.
+    else:
+        rest = read_ahead(read, numbered, size(first[1].input) if first else 8)
+    readable = filter(None, chain([first], rest))
+    return in_batches(run, readable, lambda r: size(r[1].input), lambda r: r[1].input.shape)

@@ -1,0 +1,185 @@
+"""What users pass as `images`, as a sequence with one entry per image. Nothing is decoded."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils import data
+
+from bicam.errors import BicamError
+from bicam.files import is_path
+from bicam.images.reading import Photo, find_images
+
+Images = Photo | Iterable[Any] | data.Dataset
+
+_IMAGE_COLUMNS = ("pixel_values", "image", "img")
+_LABEL_COLUMNS = ("label", "labels", "target")
+_one_at_a_time = threading.Lock()
+"""A user's dataset need not be safe to read from several threads."""
+
+
+class Entry(NamedTuple):
+    image: Photo
+    label: Any = None
+    """What a dataset gave beside the image. Only a scan reads it."""
+
+
+def list_images(images: Images, skipped: list[str] | None = None) -> Sequence[Entry]:
+    """A folder stands for the images below it, and a dataset is read only as entries are asked for.
+
+    What a folder holds besides images is named in `skipped`.
+    """
+    if isinstance(images, data.DataLoader) and _is_indexed(images.dataset):
+        entries: Sequence[Entry] = _Loader(images)
+    elif _is_indexed(images):
+        entries = _Rows(images)
+    elif isinstance(images, Iterable) and not isinstance(images, _SINGLE) and not _is_pair(images):
+        entries = [entry for item in images for entry in _split(item, skipped)]
+    else:
+        entries = _split(images, skipped)
+    if not entries:
+        raise BicamError("images is empty")
+    return entries
+
+
+def class_names_of(images: Images) -> list[str] | None:
+    """The names that a dataset's integer labels stand for, if it says."""
+    while hasattr(images, "dataset"):  # A loader, or a subset.
+        images = images.dataset
+    features = getattr(images, "features", None)
+    if isinstance(features, Mapping):
+        return getattr(_first_of(features, _LABEL_COLUMNS), "names", None)
+    return getattr(images, "classes", None)
+
+
+_SINGLE = str | Tensor | np.ndarray | Mapping
+
+
+def _is_indexed(images: Any) -> bool:
+    """A torch dataset with a length, or a Hugging Face one."""
+    if isinstance(images, data.Dataset):
+        return not isinstance(images, data.IterableDataset) and hasattr(images, "__len__")
+    return hasattr(images, "features") and hasattr(images, "num_rows")
+
+
+def _is_pair(item: Any) -> bool:
+    """An image or a batch, then its label or labels, which are neither paths nor pictures."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return False
+    label = item[1]
+    return isinstance(label, int | float) or getattr(label, "ndim", 2) < 2
+
+
+def _first_of(row: Mapping[str, Any], columns: Sequence[str]) -> Any:
+    return next((row[column] for column in columns if column in row), None)
+
+
+def _image_column(row: Mapping[str, Any]) -> Any:
+    if (image := _first_of(row, _IMAGE_COLUMNS)) is not None:
+        is_numbers = isinstance(image, list) and isinstance(image[0], list)
+        return torch.tensor(image) if is_numbers else image
+    pictures = [value for value in row.values() if isinstance(value, Image.Image)]
+    if len(pictures) != 1:
+        raise BicamError(
+            f"cannot tell which of {', '.join(map(str, row))} holds the images: name it image or "
+            "pixel_values, or choose one split of a dataset"
+        )
+    return pictures[0]
+
+
+def _split(item: Any, skipped: list[str] | None = None) -> list[Entry]:
+    """The entries of one image, batch, folder, (images, labels) pair or dataset row."""
+    image, label = item, None
+    if isinstance(item, Mapping):
+        image, label = _image_column(item), _first_of(item, _LABEL_COLUMNS)
+    elif isinstance(item, tuple | list) and item:
+        image, label = item[0], item[1] if len(item) > 1 else None
+    if isinstance(label, Image.Image):
+        raise BicamError("give images as one flat list, or as (image, label) pairs")
+    if isinstance(label, Tensor | np.ndarray | np.generic) and label.ndim < 3:
+        label = label.tolist()
+    if isinstance(image, Tensor):
+        image = image.detach()
+    if getattr(image, "ndim", 0) > 4:
+        raise BicamError(
+            f"a tensor of shape {list(image.shape)} holds videos or volumes, and bicam explains "
+            "2D images: model input is [B, C, H, W] or [C, H, W]"
+        )
+    if isinstance(image, tuple | list) or getattr(image, "ndim", 0) == 4:
+        one_each = isinstance(label, Sequence) and len(label) == len(image)
+        labels: Any = label if one_each else [None] * len(image)
+        return [Entry(*pair) for pair in zip(image, labels, strict=True)]
+    if is_path(image) and Path(image).is_dir():
+        if found := find_images(image, skipped):
+            return [Entry(path, label) for path in found]
+        raise BicamError(f"there are no images in {image}")
+    return [Entry(image, label)]
+
+
+def _only(entries: list[Entry]) -> Entry:
+    if len(entries) != 1:
+        raise BicamError(f"each item of a dataset must hold one image, not {len(entries)}")
+    return entries[0]
+
+
+@final
+class _Rows(Sequence[Entry]):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, number: Any) -> Any:
+        with _one_at_a_time:
+            return _only(_split(self._dataset[number]))
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.__getitem__, range(len(self)))
+
+
+@final
+class _Loader(Sequence[Entry]):
+    """Every image that a `DataLoader` draws, through its collate function and on its workers.
+
+    A shuffled loader gives them in its dataset's order, so that two calls agree with each other
+    and with anything else that has one entry per image.
+    """
+
+    def __init__(self, loader: data.DataLoader) -> None:
+        self._loader = loader
+        if loader.batch_size is None and loader.batch_sampler is not None:
+            self._order = [index for batch in loader.batch_sampler for index in batch]
+        else:
+            self._order = list(loader.sampler)
+        shuffling = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
+        if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), shuffling):
+            self._order.sort()
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, number: Any) -> Any:
+        loader = self._loader
+        with _one_at_a_time:
+            item = loader.dataset[self._order[number]]
+            return _only(
+                _split(loader.collate_fn(item if loader.batch_sampler is None else [item]))
+            )
+
+    def __iter__(self) -> Iterator[Entry]:
+        loader = self._loader
+        in_order = data.DataLoader(
+            loader.dataset,
+            batch_size=None if loader.batch_sampler is None else loader.batch_size or 1,
+            sampler=self._order,
+            num_workers=loader.num_workers,
+            collate_fn=loader.collate_fn,
+            worker_init_fn=loader.worker_init_fn,
+        )
+        return (entry for batch in in_order for entry in _split(batch))

@@ -1,0 +1,85 @@
+"""Questions about a tensor's autograd graph, which shows how the model computed it."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any
+
+from torch import Tensor
+
+Node = Any
+
+_PRODUCTS = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
+_ROOTS = {"Sqrt", "Rsqrt", "Pow"}
+_ADJUSTMENTS = {
+    *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
+    *("Expand", "Repeat", "Unsqueeze", "Squeeze", "View", "UnsafeView", "Slice", "Select"),
+    *("T", "Transpose", "Permute", "ToCopy", "Clone", "Alias"),
+}
+
+
+class Scale(Enum):
+    """A factor that a model computes from the very tensor that it then scales."""
+
+    LENGTH = auto()
+    """The root of a sum of squares, as in a cosine."""
+    SPREAD = auto()
+    """The root of a mean of squares, as in LayerNorm and RMSNorm."""
+    GATE = auto()
+    """A sigmoid or the like, as in QuickGELU."""
+
+
+_SCALES = {
+    **dict.fromkeys(("LinalgVectorNorm", "Norm"), Scale.LENGTH),
+    **dict.fromkeys(("Std", "StdMean"), Scale.SPREAD),
+    **dict.fromkeys(("Sigmoid", "Hardsigmoid", "Tanh", "Erf"), Scale.GATE),
+}
+_UNDER_A_ROOT = {
+    **dict.fromkeys(("Sum", "Bmm", "Dot"), Scale.LENGTH),
+    **dict.fromkeys(("Mean", "Var", "VarMean"), Scale.SPREAD),
+}
+
+
+def operation(node: Node) -> str:
+    return node.name().partition("Backward")[0]
+
+
+def inputs_of(node: Node) -> list[Node]:
+    return [below for below, _ in node.next_functions if below is not None]
+
+
+def is_product(node: Node) -> bool:
+    """A linear layer, a convolution or any other matrix product."""
+    return operation(node) in _PRODUCTS
+
+
+def walk(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+    """Each node that `start` was computed from, without looking behind those where it stops."""
+    seen, waiting = {start}, [start] if start is not None else []
+    while waiting:
+        yield (node := waiting.pop())
+        if not stop(node):
+            new = set(inputs_of(node)) - seen
+            seen |= new
+            waiting += new
+
+
+def scale_of(tensor: Tensor) -> Scale | None:
+    """Which kind of scale this is, give or take an epsilon, a reshape or a reciprocal."""
+    return _scale(tensor.grad_fn, _SCALES, steps=8)
+
+
+def _scale(node: Node, kinds: dict[str, Scale], steps: int) -> Scale | None:
+    if node is None or not steps:
+        return None
+    name = operation(node)
+    if name in kinds:
+        return kinds[name]
+    if name in _ROOTS:
+        kinds = _UNDER_A_ROOT | kinds
+    elif name not in _ADJUSTMENTS:
+        return None
+    found = None
+    for below in inputs_of(node):
+        if (found := _scale(below, kinds, steps - 1)) is None:
+            return None
+    return found

@@ -1,0 +1,169 @@
+"""Where each token lies: a regular grid over the input, and each token's cell in it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import NamedTuple, final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bicam.tracing.boxes import corners
+
+
+class Irregular(Exception):
+    """The tokens' boxes form no grid."""
+
+
+class Axis(NamedTuple):
+    """`cells` equal steps of `pitch` pixels from `start`, which may lie outside the input."""
+
+    cells: int
+    start: float
+    pitch: float
+    border: float
+    """How many more pixels the model sees at each end, where its patches overlap."""
+
+    @property
+    def end(self) -> float:
+        return self.start + self.cells * self.pitch
+
+
+class Grid(NamedTuple):
+    down: Axis
+    across: Axis
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.down.cells, self.across.cells
+
+    @property
+    def size(self) -> int:
+        return self.down.cells * self.across.cells
+
+    def move(self, maps: Tensor, onto: "Grid") -> Tensor:
+        """Share each cell's value among the cells that it overlaps, keeping the total."""
+        if onto == self:
+            return maps
+        down, across = (_overlaps(*axes).to(maps) for axes in zip(self, onto, strict=True))
+        return down @ maps @ across.T
+
+
+@lru_cache(maxsize=256)
+def _overlaps(source: Axis, target: Axis) -> Tensor:
+    old, new = (a.start + a.pitch * np.arange(a.cells + 1) for a in (source, target))
+    shared = np.minimum(new[1:, None], old[1:]) - np.maximum(new[:-1, None], old[:-1])
+    shared = shared.clip(min=0)
+    with torch.inference_mode(False):
+        return torch.from_numpy(shared / shared.sum(0).clip(min=1e-9)).float()
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class TokenMap:
+    """Each of one image's tokens' cell, counted by rows; `grid.size` for a token with no place."""
+
+    grid: Grid
+    cells: Tensor
+    outer: int
+    """In the model's own tensor, the image axis lies inside this many other entries."""
+    _run: slice | None = field(init=False)
+    """The tokens that are the cells in order, if that is all there is to it."""
+
+    def __post_init__(self) -> None:
+        placed = self.placed.nonzero()[:, 0]
+        run = slice(int(placed[0]), int(placed[-1]) + 1)
+        in_order = torch.equal(self.cells[run], torch.arange(self.grid.size))
+        object.__setattr__(self, "_run", run if in_order else None)
+
+    @property
+    def placed(self) -> Tensor:
+        return self.cells < self.grid.size
+
+    def same_as(self, other: "TokenMap") -> bool:
+        return self.grid == other.grid and torch.equal(self.cells, other.cells)
+
+    def paint(self, values: Tensor) -> Tensor:
+        """`[..., images, tokens]` to `[..., images, rows, cols]`. Tokens of one cell add up."""
+        if self._run:
+            return values[..., self._run].unflatten(-1, self.grid.shape)
+        totals = values.new_zeros(*values.shape[:-1], self.grid.size + 1)
+        totals = totals.index_add(-1, self.cells.to(values.device), values)
+        return totals[..., :-1].unflatten(-1, self.grid.shape)
+
+    def by_image(self, values: Tensor) -> Tensor:
+        """One value per token, laid out as the model's tensor is, to `[images, tokens]`."""
+        inner = len(self.cells) // self.outer
+        return values.reshape(self.outer, -1, inner).transpose(0, 1).flatten(1)
+
+
+def locate(boxes: Tensor, shape: Sequence[int], overhang: float) -> TokenMap | None:
+    """From each token's box, for input of this shape. None if the tokens have no places.
+
+    A token that spans all the others, such as their mean, has no place either.
+    """
+    boxes = boxes.flatten()
+    image, top, left, bottom, right = (side.numpy() for side in corners(boxes, shape))
+    if not (placed := (boxes != 0).numpy()).any():
+        return None
+    placed &= ~(
+        (top == top[placed].min())
+        & (left == left[placed].min())
+        & (bottom == bottom[placed].max())
+        & (right == right[placed].max())
+    )
+    if not placed.any():
+        return None
+    down, rows = _axis(top[placed], bottom[placed], shape[2], overhang)
+    across, cols = _axis(left[placed], right[placed], shape[3], overhang)
+    grid = Grid(down, across)
+    if grid.size == 1:
+        return None
+    cells = np.full(len(boxes), grid.size)
+    cells[placed] = rows * across.cells + cols
+    for outer in _divisors(len(cells) // shape[0]):
+        each_cell, each_image, has_place = (
+            values.reshape(outer, shape[0], -1).swapaxes(0, 1).reshape(shape[0], -1)
+            for values in (cells, image, placed)
+        )
+        belongs = (each_image == np.arange(shape[0])[:, None]) | ~has_place
+        if belongs.all() and (each_cell == each_cell[0]).all():
+            return TokenMap(grid, torch.from_numpy(each_cell[0].copy()), outer)
+    raise Irregular
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _axis(
+    starts: np.ndarray, ends: np.ndarray, side: int, overhang: float
+) -> tuple[Axis, np.ndarray]:
+    """The axis that these spans form, and each one's cell.
+
+    It is fitted to the borders between the spans, since the image may cut the outer two short.
+    """
+    spans, cell = np.unique(starts * (side + 1) + ends, return_inverse=True)
+    starts, ends = np.divmod(spans, side + 1)
+    count, borders = len(spans), (ends[:-1] + starts[1:]) / 2
+    if (ends <= starts).any() or (np.diff(starts + ends) <= 0).any():
+        raise Irregular
+    if count == 1:
+        return Axis(1, float(starts[0]), float(ends[0] - starts[0]), 0.0), cell
+    if count == 2:
+        pitch = float(max(starts[1] - starts[0], ends[1] - ends[0]))
+    else:
+        pitch = float(borders[-1] - borders[0]) / (count - 2)
+    offsets = borders - pitch * np.arange(1, count)
+    if np.ptp(offsets) > max(1.0, 0.7 * pitch):
+        raise Irregular
+    start = float(offsets.mean())
+    abutting = (ends[:-1] == starts[1:]).all() and not np.ptp(offsets)
+    slack = max(1.5, pitch / 4)
+    if not abutting and abs(start) <= slack and abs(start + count * pitch - side) <= slack:
+        start, pitch = 0.0, side / count  # A resized image, whose spans are rounded to pixels.
+    border = max(start - float(starts[0]), overhang * pitch, 0.0)
+    return Axis(count, start, pitch, min(border, pitch)), cell

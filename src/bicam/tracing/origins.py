@@ -1,0 +1,202 @@
+"""Following, through a pass, which pixels each number stems from.
+
+It works on the few dozen basic operations into which torch breaks up any model, and does not
+look at values. So it is exact in any precision, and for any weights.
+"""
+
+from typing import Any, final
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bicam.tracing import boxes
+from bicam.tracing.boxes import LOST, NOWHERE
+
+_BOXES = "_bicam_boxes"
+"""The attribute of each tensor that depends on the inputs, or on chance."""
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
+_SHIFTS = {"cat", "roll", "flip", "constant_pad_nd"}
+_PICKS = {"index", "index_select", "gather", "scatter", "index_put", "index_copy"}
+_MOVES = _SHIFTS | _PICKS | {"stack", "repeat", "im2col", "pixel_shuffle", "pixel_unshuffle"}
+_EACH_ALONE = {
+    *("_to_copy", "detach", "alias", "expand", "gelu", "hardswish", "_prelu_kernel", "glu"),
+    *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax", "_log_softmax"),
+    *("masked_fill", "log_sigmoid_forward", "native_dropout"),
+}
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_REDUCTIONS = {
+    *("sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean"),
+    *("linalg_vector_norm", "logsumexp"),
+}
+
+
+def boxes_of(tensor: Any) -> Tensor | None:
+    return getattr(tensor, _BOXES, None)
+
+
+def set_boxes(tensor: Tensor, found: Tensor) -> None:
+    if found is not NOWHERE and found is not LOST and found.ndim < tensor.ndim:
+        found = found[(None,) * (tensor.ndim - found.ndim)]
+    setattr(tensor, _BOXES, found)
+
+
+def _placed(tensor: Any) -> bool:
+    return boxes_of(tensor) is not None and boxes_of(tensor) is not NOWHERE
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    """Those among a call's arguments or results, which may hold lists."""
+    values = values if isinstance(values, list | tuple) else [values]
+    flat = (x for value in values for x in (value if isinstance(value, list) else [value]))
+    return [x for x in flat if isinstance(x, Tensor)]
+
+
+@final
+class Origins(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.paused = False
+        self.lost_at = ""
+        """What the model last did that could not be followed."""
+        self.overhang = 0.0
+        """How far, in strides, unpadded windows reach beyond their cores."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.paused or not (outputs := _tensors(result)):
+            return result
+        name = func.overloadpacket.__name__.removesuffix("_")
+        known = [x for x in _tensors(args) if hasattr(x, _BOXES)]
+        if torch.Tag.nondeterministic_seeded not in func.tags and (
+            not known or name.endswith("_like") or name.startswith("new_")
+        ):
+            return result
+        found = self._follow(func, name, args, outputs) if any(map(_placed, known)) else []
+        for number, output in enumerate(outputs):
+            new = found[number] if number < len(found) else NOWHERE
+            if args and output is args[0] and output._base is not None:
+                _write_through(output, new)
+            set_boxes(output, new)
+        return result
+
+    def _follow(self, func: Any, name: str, args: Any, outputs: list[Tensor]) -> list[Tensor]:
+        """The boxes of the first outputs."""
+        x, shape = args[0], outputs[0].shape
+        own = boxes_of(x)
+        if name == "copy":
+            return [boxes_of(args[1]) if _placed(args[1]) else NOWHERE]  # type: ignore[list-item]
+        if torch.Tag.pointwise in func.tags or name in _EACH_ALONE or "batch_norm" in name:
+            return [_meet_all(_tensors(args))]
+        if name in _PRODUCTS:
+            return [_product(*args)]
+        if own is LOST:
+            return [LOST] * len(outputs)
+        if name in _PICKS and any(
+            hasattr(index, _BOXES) for index in _tensors(args) if not index.is_floating_point()
+        ):
+            return self._lose("picks its tokens by their content or at random", outputs)
+        if name in _MOVES or (func.is_view and name not in _RESHAPES | {"as_strided"}):
+            return _move(func, name, args, shape)
+        if own is None or own is NOWHERE:
+            return self._lose(f"uses {name}", outputs)
+        if name in _RESHAPES:
+            return [boxes.compact(boxes.reshape(own, x.shape, shape))]
+        if name in _REDUCTIONS:
+            return [_reduce(own, name, args, len(shape))] * len(outputs)
+        if name.startswith(("reflection_pad", "replication_pad")):
+            return [boxes.compact(F.pad(own.expand(x.shape), args[1]))]
+        is_transposed = name == "convolution" and args[6]
+        if "upsample" in name or "adaptive" in name or is_transposed:
+            own = boxes.union(own, [1]) if is_transposed else own
+            for axis in range(2, len(shape)):
+                own = boxes.resize(own, axis, shape[axis])
+            return [own]
+        if name == "convolution":
+            kernel = [(k - 1) * d + 1 for k, d in _per_axis(x.ndim - 2, args[1].shape[2:], args[5])]
+            return [self._slide(boxes.union(own, [1]), shape, kernel, args[3], args[4])]
+        if name in ("avg_pool2d", "max_pool2d", "max_pool2d_with_indices"):
+            stride, padding = (*args[2:4], None, None)[:2]
+            kernel = [size for (size,) in _per_axis(2, args[1])]
+            return [self._slide(own, shape, kernel, stride or kernel, padding or [0])]
+        return self._lose(f"uses {name}", outputs)
+
+    def _lose(self, cause: str, outputs: list[Tensor]) -> list[Tensor]:
+        self.lost_at = cause
+        return [LOST] * len(outputs)
+
+    def _slide(self, own: Tensor, shape: Any, kernel: Any, strides: Any, paddings: Any) -> Tensor:
+        each = _per_axis(len(kernel), kernel, strides, paddings)
+        for axis, (size, stride, padding) in enumerate(each, -len(kernel)):
+            if stride > 1 and not padding:
+                self.overhang = max(self.overhang, (size - stride) / stride / 2)
+            own = boxes.slide(own, axis, shape[axis], size, stride, padding)
+        return own
+
+
+def _per_axis(axes: int, *settings: Any) -> list[tuple[int, ...]]:
+    """One number stands for every axis."""
+    return list(zip(*(list(s) * axes if len(s) == 1 else s for s in settings), strict=True))
+
+
+def _meet_all(operands: list[Tensor]) -> Tensor:
+    first, *rest = [getattr(x, _BOXES) for x in operands if _placed(x)] or [NOWHERE]
+    for other in rest:
+        first = other if first is LOST else boxes.meet(first, other)
+    return first
+
+
+def _product(*args: Tensor) -> Tensor:
+    """A row of `a` or a column of `b` is pooled. Scores, where both have places, have none."""
+    *added, a, b = args
+    if _placed(a) == _placed(b):
+        return _meet_all(added)
+    own, axis = (getattr(a, _BOXES), -1) if _placed(a) else (getattr(b, _BOXES), -2)
+    pooled = own if own is LOST else boxes.union(own, [axis])
+    return boxes.meet(getattr(added[0], _BOXES), pooled) if any(map(_placed, added)) else pooled
+
+
+def _reduce(own: Tensor, name: str, args: Any, rank: int) -> Tensor:
+    position = 2 if name == "linalg_vector_norm" else 1
+    given = args[position] if len(args) > position else None
+    axes = [given] if isinstance(given, int) else list(given or range(own.ndim))
+    pooled = boxes.union(own, axes)
+    return pooled if rank == own.ndim else pooled.squeeze(axes)
+
+
+def _move(func: Any, name: str, args: Any, shape: torch.Size) -> list[Tensor]:
+    """Run the operation itself on the boxes, with no box for what does not stem from the image."""
+    floats = [x for x in _tensors(args) if x.is_floating_point() or _placed(x)]
+    known = [getattr(x, _BOXES) for x in floats if _placed(x)]
+    dtype = torch.complex128 if any(b.dtype == torch.complex128 for b in known) else NOWHERE.dtype
+    keeps_channels = name in _SHIFTS and all(x.shape[-1:] == shape[-1:] for x in floats)
+    thin = keeps_channels and all(b.shape[-1:] == (1,) for b in known)
+
+    def swapped(arg: Any) -> Any:
+        if isinstance(arg, list):
+            return [swapped(entry) for entry in arg]
+        if not isinstance(arg, Tensor):
+            return 0.0 if isinstance(arg, float) else arg
+        if not any(arg is x for x in floats):
+            return arg.cpu()
+        own = getattr(arg, _BOXES, NOWHERE).to(dtype)
+        spread = own.expand(*arg.shape[:-1], 1) if thin else own.expand(arg.shape)
+        return spread if func.is_view else spread.clone()
+
+    moved = func(*map(swapped, args[:2] if name == "constant_pad_nd" else args))
+    return [boxes.compact(x) for x in _tensors(moved)]
+
+
+def _write_through(view: Tensor, new: Tensor) -> None:
+    """An operation in place on a view also changes the tensor that it is a view of."""
+    base = view._base
+    assert base is not None
+    if new is getattr(view, _BOXES, NOWHERE):
+        return
+    whole = torch.empty_strided(base.shape, base.stride(), dtype=torch.complex128)
+    whole.copy_(getattr(base, _BOXES, NOWHERE))
+    offset = view.storage_offset() - base.storage_offset()
+    whole.as_strided(view.shape, view.stride(), offset).copy_(new)
+    set_boxes(base, boxes.compact(whole))

@@ -1,0 +1,228 @@
+"""Finding a model's `Structure`, once per shape of input, and remembering it while it holds."""
+
+import logging
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from bicam.errors import BicamError, failing_as, is_out_of_memory
+from bicam.images import Inputs
+from bicam.models import Model, Reading
+from bicam.tracing import graphs
+from bicam.tracing.fast import FastPass
+from bicam.tracing.grids import TokenMap
+from bicam.tracing.passes import Flow, Plan
+from bicam.tracing.refusals import check_survey, is_for_video
+from bicam.tracing.rules import Rules
+from bicam.tracing.structure import Changed, Pooling, Site, Structure
+from bicam.tracing.survey import Call, Survey
+
+_log = logging.getLogger("bicam")
+_MOST_REMEMBERED = 64
+_MOST_ROWS = 32
+_known: WeakKeyDictionary[nn.Module, tuple[int, dict[Hashable, Structure]]] = WeakKeyDictionary()
+
+
+def structure_of(
+    model: Model, modules: list[nn.Module], inputs: Inputs, again: bool = False
+) -> Structure:
+    """The structure for inputs like these. `modules` comes from `model.frozen()`."""
+    signature = _signature(modules)
+    if again or _known.get(model.module, (None,))[0] != signature:
+        _known[model.module] = signature, {}
+    known = _known[model.module][1]
+    key = inputs.kind, model.output, model.stated_task, model.labels
+    alone = key, "for one image only"
+    if found := known.get(key) or (len(inputs) == 1 and known.get(alone)):
+        return found
+    if len(known) >= _MOST_REMEMBERED:
+        del known[next(iter(known))]
+    try:  # Two images show which axis is the batch.
+        known[key] = _probe(model, modules, inputs[[0, 0]])
+        return known[key]
+    except (_Failed, RuntimeError, MemoryError) as error:
+        if len(inputs) > 1 or not (isinstance(error, _Failed) or is_out_of_memory(error)):
+            raise
+    known[alone] = _probe(model, modules, inputs)
+    return known[alone]
+
+
+def _signature(modules: list[nn.Module]) -> int:
+    """Changes with the modules, their hooks and their switches, such as timm's `global_pool`."""
+    hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in modules]
+    switches = [v for m in modules if m._modules for v in vars(m).values() if type(v) in _SWITCH]
+    return hash((*map(id, modules), *hooks, *switches))
+
+
+_SWITCH = {str, bool, int}
+
+
+class _Failed(BicamError):
+    """The model's own forward raised an error."""
+
+
+def _probe(model: Model, modules: list[nn.Module], inputs: Inputs) -> Structure:
+    noise = torch.rand(inputs.pixels.shape, generator=torch.Generator().manual_seed(0))
+    inputs = inputs.showing(noise).to(model.device, model.dtype)
+    survey = Survey(model, modules)
+    reading = _run(survey, inputs)
+    check_survey(survey, reading)
+    seed, gradients, read = _backward(survey.placed, reading.columns)
+    sites = _sites(survey.placed, read)
+    _check_one_view(model, sites)
+    site_of = {id(call): site for call, site in zip(survey.placed, sites, strict=True)}
+    pools = all(
+        call.is_pool for call, site in zip(survey.placed, sites, strict=True) if site.is_read
+    )
+    rows = None if pools else _token_rows(sites, read)
+    structure = Structure(
+        calls=tuple(site_of.get(id(call)) for call in survey.calls),
+        readout=reading.readout,
+        unsquashed=reading.unsquashed,
+        pooling=Pooling.ATTENTION if pools else _pooling(sites, rows, read[-1]),
+        rows=rows,
+        convolutions=any(0 < calls < len(survey.calls) for calls in survey.convolutions),
+    )
+    expected = {site: g for site, g in zip(sites, gradients, strict=True) if site.is_read}
+    if not pools and (rows is None or rows.stop - rows.start > _MOST_ROWS):
+        _log.info("%s takes the general path: its head reads patches", model.name)
+        return structure
+    return _with_fast_path(model, structure, inputs[:1], reading.columns[:1], seed, expected)
+
+
+def _run(survey: Survey, inputs: Inputs) -> Reading:
+    what = f"{survey.model.name} failed on an input of shape {list(inputs.pixels.shape[1:])}"
+    if is_for_video(survey.modules):
+        what = f"{survey.model.name} is for videos or volumes, and bicam explains 2D images; {what}"
+    try:
+        with failing_as(what):
+            return survey.run(inputs)
+    except BicamError as error:
+        if error.__cause__ is None:
+            raise
+        hint = " (give its other arguments as inputs=)" * ("required" in str(error))
+        raise _Failed(f"{error}{hint}") from error.__cause__
+
+
+def _backward(
+    calls: list[Call], output: Tensor
+) -> tuple[Tensor, Sequence[Tensor], list[Tensor | None]]:
+    """A seed for the first image, each call's gradient for it, and which queries are read.
+
+    NaN survives a product with zero, so it shows what is wired up whatever the weights are.
+    """
+    leaves = [call.leaf for call in calls]
+    seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    seed[1:] = torch.nan
+    gradients = wired = torch.autograd.grad(output, leaves, seed, True, allow_unused=True)
+    if len(output) == 1:
+        wired = torch.autograd.grad(output, leaves, seed * torch.nan, allow_unused=True)
+    read = [g if g is None else g.isnan().any(-1).reshape(-1, g.shape[-2]).any(0) for g in wired]
+    return seed[:1], gradients, [r.cpu() if r is not None and r.any() else None for r in read]
+
+
+def _sites(calls: list[Call], read: list[Tensor | None]) -> list[Site]:
+    number_of = {id(call.leaf): number for number, call in enumerate(calls)}
+    parents = []
+    for call in calls:
+        leaves = (id(getattr(node, "variable", None)) for node in graphs.walk(call.source))
+        parents.append([number_of[leaf] for leaf in leaves if leaf in number_of])
+    before, after = [0] * len(calls), [0] * len(calls)
+    for number, earlier in enumerate(parents):
+        before[number] = max((before[parent] + 1 for parent in earlier), default=0)
+    for number in reversed(range(len(calls))):
+        for parent in parents[number]:
+            after[parent] = max(after[parent], after[number] + 1)
+    sites = []
+    for number, call in enumerate(calls):
+        assert call.keys is not None
+        by_group = call.keys.cells.view(-1, call.shape[1])
+        heads = _heads(by_group)
+        site = Site(
+            keys=TokenMap(call.keys.grid, by_group[::heads].flatten(), 1),
+            outer=call.keys.outer,
+            heads=heads,
+            shape=call.shape,
+            is_softmax=call.is_softmax,
+            before=before[number],
+            after=after[number],
+            is_read=read[number] is not None,
+            block=call.block,
+        )
+        sites.append(site)
+    return sites
+
+
+def _heads(by_group: Tensor) -> int:
+    """How many groups of keys in a row have the same places."""
+    runs = by_group.unique_consecutive(dim=0, return_counts=True)[1]
+    return math.gcd(*runs.tolist())
+
+
+def _check_one_view(model: Model, sites: list[Site]) -> None:
+    """One map needs all sites to cover the same part of the image, give or take a cell."""
+    for site in sites:
+        for own, first in zip(site.grid, sites[0].grid, strict=True):
+            slack = max(own.pitch, first.pitch)
+            if max(abs(own.start - first.start), abs(own.end - first.end)) >= slack:
+                raise BicamError(
+                    f"{model.name} runs attention on different crops of the image, which one map "
+                    "cannot show: explain one crop at a time"
+                )
+
+
+def _token_rows(sites: list[Site], read: list[Tensor | None]) -> slice | None:
+    """The range of the queries that are read, if none of them is a patch."""
+    rows: list[int] = []
+    for site, mask in zip(sites, read, strict=True):
+        if mask is not None:
+            rows += (own := mask.nonzero()[:, 0].tolist())
+            is_patch = site.keys.placed.view(-1, site.shape[1]).any(0)
+            if site.windows > 1 or any(row >= len(is_patch) or is_patch[row] for row in own):
+                return None
+    return slice(min(rows), max(rows) + 1)
+
+
+def _pooling(sites: list[Site], rows: slice | None, read_last: Tensor | None) -> Pooling:
+    for number, site in enumerate(sites):
+        is_plain = site.windows == 1 and site.is_softmax and site.shape[0] == site.shape[1]
+        if not is_plain or site.before != number or not site.keys.same_as(sites[0].keys):
+            return Pooling.MIXED
+    if rows:
+        return Pooling.TOKEN
+    reads_token = read_last is not None and (read_last & ~sites[-1].keys.placed).any()
+    return Pooling.TOKEN_AND_PATCHES if reads_token else Pooling.PATCHES
+
+
+def _with_fast_path(
+    model: Model,
+    structure: Structure,
+    inputs: Inputs,
+    output: Tensor,
+    seed: Tensor,
+    expected: dict[Site, Tensor],
+) -> Structure:
+    """The fast path is taken if it gives the general path's output and gradients."""
+    fast = FastPass(structure, Plan(flow=Flow.CUT, sites=expected, rules=Rules(lengths=False)))
+    try:
+        found = fast.run(lambda: model.read(inputs, structure.unsquashed).columns)
+        leaves = [layer.output for layer in fast.layers]
+        gradients = torch.autograd.grad(found, leaves, seed, materialize_grads=True)
+    except (Changed, RuntimeError, AssertionError, ValueError, TypeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
+        _log.info("%s takes the general path: the fast one failed with %r", model.name, error)
+        return structure
+    pairs = [(found, output)]
+    for (site, whole), gradient in zip(expected.items(), gradients, strict=True):
+        pairs.append((gradient, site.grouped(whole)[: site.windows, :, fast.rows]))
+    exact = leaves[0].dtype in (torch.float32, torch.float64)
+    for got, wanted in pairs:
+        if not (got - wanted).float().norm() <= (2e-3 if exact else 0.15) * wanted.float().norm():
+            _log.info("%s takes the general path: the fast one gives other gradients", model.name)
+            return structure
+    return replace(structure, dead_ends=fast.dead_ends)

@@ -1,0 +1,96 @@
+"""Why a surveyed model cannot be explained, in words that name the true cause."""
+
+import torch
+from torch import nn
+
+from bicam.errors import BicamError, NotFiniteError
+from bicam.models import Reading
+from bicam.models.registry import library_model
+from bicam.tracing import graphs
+from bicam.tracing.survey import Survey, name_of, no_gradient
+
+_PROJECTIONS = (".visual_projection.weight", ".visual.proj")
+
+
+def check_survey(survey: Survey, reading: Reading) -> None:
+    model, output = survey.model, reading.columns
+    finite = bool(output.isfinite().all())
+    if survey.gaps and (not finite or not survey.placed):
+        raise BicamError(no_gradient(model, *survey.gaps[0]))
+    if not finite:
+        raise NotFiniteError(f"the output of {model.name} holds NaN or infinity")
+    if survey.misplaced:
+        raise BicamError(
+            f"cannot tell where the tokens of {model.name} lie in the image: {survey.misplaced}"
+        )
+    if not survey.placed:
+        raise BicamError(f"{model.name} {_without_sites(survey)}")
+    reached = set(graphs.walk(output.grad_fn))
+    leaves = {id(node.variable) for node in reached if hasattr(node, "variable")}
+    if not any(id(call.leaf) in leaves for call in survey.placed):
+        raise BicamError(f"no gradient leads from the output of {model.name} to its attention")
+    sizes = {call.shape[1] for call in survey.placed}
+    for node, size, module in survey.softmaxes:
+        if node in reached and size in sizes:
+            raise BicamError(
+                f"the attention in {name_of(model, module)} is not understood: its softmax is "
+                "not followed by a matrix product with the values (matmul, bmm or einsum)"
+            )
+    if not model.stated_task and not model.labels and _is_embedding(survey, reading):
+        raise BicamError(
+            f"{model.name} returns an embedding of {output.shape[1]} numbers, not classes: add a "
+            "head (`bicam train head`). If they are classes or values after all, state the task"
+        )
+
+
+def _without_sites(survey: Survey) -> str:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in survey.modules):
+        return "is TorchScript, which hides its attention: give the nn.Module that it was made from"
+    if any(call.sees_input for call in survey.calls):
+        return (
+            "attends only over channels or pooled features, whose keys have no place in the image"
+        )
+    if survey.calls:
+        return "has no attention that sees the image"
+    return (
+        "has no softmax attention: bicam explains vision transformers, not CNNs or other ways "
+        "to mix tokens"
+    )
+
+
+def is_for_video(modules: list[nn.Module]) -> bool:
+    configs = (getattr(module, "config", None) for module in modules)
+    has_frames = any(hasattr(config, "num_frames") for config in configs)
+    return has_frames or any(isinstance(module, nn.Conv3d) for module in modules)
+
+
+def _is_embedding(survey: Survey, reading: Reading) -> bool:
+    output = reading.columns
+    if reading.unsquashed or output.shape[1] <= 2:
+        return False
+    has_unit_length = torch.allclose(output.norm(dim=1), output.new_ones(()), atol=2e-3)
+    return has_unit_length or _is_projection(survey) or _has_no_head(survey, output.grad_fn)
+
+
+def _has_no_head(survey: Survey, output: graphs.Node) -> bool:
+    """Whether the last block's own sum of attention and MLP reaches the output."""
+    leaves = {id(call.leaf) for call in survey.placed}
+
+    def takes_attention(product: graphs.Node) -> bool:
+        behind = (graphs.walk(node, graphs.is_product) for node in graphs.inputs_of(product))
+        return any(id(getattr(n, "variable", None)) in leaves for nodes in behind for n in nodes)
+
+    last = list(filter(graphs.is_product, graphs.walk(output, graphs.is_product)))
+    return len(last) > 1 and any(map(takes_attention, last))
+
+
+def _is_projection(survey: Survey) -> bool:
+    """A CLIP tower ends in a linear layer as a classifier does, so only its name tells."""
+    for name, weight in survey.model.module.named_parameters():
+        if weight is survey.last_weight and (name == "proj" or f".{name}".endswith(_PROJECTIONS)):
+            return True
+    return any(
+        library.adapter.projects(library.model)
+        and any(head.weight is survey.last_weight for head in library.heads)
+        for library in filter(None, map(library_model, survey.modules))
+    )

@@ -1,0 +1,249 @@
+"""The probe's pass: it notes each attention call, where its keys lie, and the modules around it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, final
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bicam.errors import BicamError
+from bicam.images import Inputs
+from bicam.models import Model, Reading
+from bicam.models.freezing import overriding
+from bicam.tracing import boxes, graphs
+from bicam.tracing.attention import Attention
+from bicam.tracing.grids import Irregular, TokenMap, locate
+from bicam.tracing.origins import Origins, boxes_of, set_boxes
+from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
+from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, with_normal_tensors
+from bicam.tracing.spellings import every_spelling
+from bicam.tracing.structure import Block
+from bicam.tracing.watcher import SOFTMAXES, Watcher
+
+MAX_TOKENS = 16_384
+_PRODUCTS = {F.linear, *every_spelling("matmul", "__matmul__", "mm")}
+
+
+@dataclass
+class Call:
+    """One attention call. All but the first three are set only if its keys have places."""
+
+    shape: tuple[int, int]
+    sees_input: bool
+    module: nn.Module
+    keys: TokenMap | None = None
+    """For all of one image's heads, windows and keys, in the model's own order."""
+    is_softmax: bool = True
+    source: graphs.Node = None
+    """The graph behind `V`."""
+    leaf: Any = None
+    block: Block | None = None
+    projection: nn.Module | None = None
+
+    @property
+    def is_pool(self) -> bool:
+        """A few queries gather from many keys."""
+        return self.shape[0] <= min(32, self.shape[1] - 1)
+
+
+@final
+class Survey(Watcher):
+    """Attention is cut, and everything else from the pixels on is in the graph."""
+
+    records = True
+
+    def __init__(self, model: Model, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.model, self.modules = model, modules
+        self.calls: list[Call] = []
+        self.misplaced: str | None = None
+        """Why some attention's keys, which stem from the image, form no grid."""
+        self.gaps: list[tuple[nn.Module, str]] = []
+        """Where the gradient stops. Such a result is made NaN, to see whether it matters."""
+        self.softmaxes: list[tuple[graphs.Node, int, nn.Module]] = []
+        """Each softmax of square matrices, with their size."""
+        self.convolutions: list[int] = []
+        """How many attention calls came before each."""
+        self.last_weight: Tensor | None = None
+        self._origins = Origins()
+        self._running: list[nn.Module] = [model.module]
+        self._located: list[tuple[Tensor, TokenMap | None]] = []
+
+    @property
+    def placed(self) -> list[Call]:
+        return [call for call in self.calls if call.keys]
+
+    def run(self, inputs: Inputs) -> Reading:
+        self._shape = inputs.pixels.shape
+        with ExitStack() as undo, torch.enable_grad():
+            inputs = inputs.showing(inputs.pixels.detach().requires_grad_().clone())
+            set_boxes(inputs.pixels, boxes.of_pixels(self._shape))
+            for name, extra in (extras := dict(inputs.extras)).items():
+                if isinstance(extra, Tensor):
+                    extras[name] = extra.clone()
+                    set_boxes(extras[name], boxes.NOWHERE)
+            for module in self.modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    undo.enter_context(overriding(module, "forward", self._visiting(module)))
+            with self, self._origins:
+                return self.model.read(Inputs(inputs.pixels, extras))
+
+    def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        if not in_graph(args):
+            return function(*args, **kwargs)
+        if rule := UNBLOCKING.get(function):
+            result = rule(function, *args, **kwargs)
+        else:
+            result = with_normal_tensors(function, *args, **kwargs)
+        if function in SOFTMAXES and result.ndim > 2 and result.shape[-1] == result.shape[-2]:
+            self.softmaxes.append((result.grad_fn, result.shape[-1], self._running[-1]))
+        elif function in _PRODUCTS:
+            self.last_weight = args[1] if len(args) > 1 else None
+        elif function is torch.conv2d:
+            self.convolutions.append(len(self.calls))
+        return self._checked(function, result) if in_graph(args[:1]) else result
+
+    def _checked(self, function: Any, result: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        if function in TO_NUMPY and result.dtype.kind == "f":
+            self.gaps.append((self._running[-1], "goes through NumPy"))
+            return np.full_like(result, np.nan)
+        if not isinstance(result, Tensor) or name.endswith("_like") or name.startswith("new"):
+            return result
+        if self.placed and (result.is_quantized or result.dtype in (torch.int8, torch.uint8)):
+            raise BicamError(no_gradient(self.model, self._running[-1], "is quantised"))
+        node = result.grad_fn
+        has_gradient = result.requires_grad and not (node and "NotImplemented" in node.name())
+        if result.is_floating_point() and not has_gradient:
+            cause = "is quantised" if "quant" in str(function) else f"calls {name}"
+            self.gaps.append((self._running[-1], cause))
+            return result.detach() * torch.nan
+        return result
+
+    def attend(self, attention: Attention) -> Tensor:
+        value = attention.value
+        if value.shape[-2] > MAX_TOKENS:
+            raise BicamError(
+                f"an input of {self._shape[2]} x {self._shape[3]} pixels gives {value.shape[-2]} "
+                f"tokens, and bicam takes at most {MAX_TOKENS}: resize or crop it"
+            )
+        shape = attention.queries, value.shape[-2]
+        self.calls.append(call := Call(shape, boxes_of(value) is not None, self._running[-1]))
+        with self._unfollowed():
+            call.keys = self._locate_keys(value)
+            if call.keys is None:
+                output = passing_over(attention, Flow.CUT)
+            else:
+                call.is_softmax, call.source = _is_softmax(attention), value.grad_fn
+                with torch.no_grad():
+                    output = attention.output()
+                call.leaf, output = as_leaf(output)
+        if call.sees_input or boxes_of(attention.query) is not None:
+            set_boxes(output, boxes.NOWHERE)
+        if isinstance(call.module, nn.MultiheadAttention):
+            call.projection = call.module.out_proj
+        return output
+
+    @contextmanager
+    def _unfollowed(self) -> Iterator[None]:
+        self._origins.paused = True
+        try:
+            yield
+        finally:
+            self._origins.paused = False
+
+    def _locate_keys(self, value: Tensor) -> TokenMap | None:
+        if (found := boxes_of(value)) is not None and found.real.isinf().any():
+            self.misplaced = self.misplaced or f"it {self._origins.lost_at}"
+            return None
+        try:
+            return self._locate(value, -1)
+        except Irregular:
+            self.misplaced = self.misplaced or (
+                "they form no regular grid, as when tokens are merged, rotated or of several sizes"
+            )
+            return None
+
+    def _locate(self, tokens: Tensor, channels: int) -> TokenMap | None:
+        """Most layers have their tokens where the one before has."""
+        found = boxes_of(tokens)
+        if found is None or not found.ndim or found.real.isinf().any():
+            return None
+        found = boxes.union(found, [channels]).expand(tokens.narrow(channels, 0, 1).shape).flatten()
+        for earlier, token_map in self._located:
+            if earlier.shape == found.shape and torch.equal(earlier, found):
+                return token_map
+        if len(found) % self._shape[0]:
+            raise Irregular
+        self._located.append((found, locate(found, self._shape, self._origins.overhang)))
+        return self._located[-1][1]
+
+    def _visiting(self, module: nn.Module) -> Callable[..., Any]:
+        forward, thread = module.forward, threading.get_ident()
+
+        @wraps(forward)
+        def visit(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return forward(*args, **kwargs)
+            given, calls = first_tensor([*args, *kwargs.values()]), len(self.calls)
+            if calls and hasattr(module, "out_features") and not self.calls[-1].projection:
+                self.calls[-1].projection = module
+            source = None if given is None else given.grad_fn
+            self._running.append(module)
+            try:
+                output = forward(*args, **kwargs)
+            finally:
+                self._running.pop()
+            if len(self.calls) == calls + 1 and self.calls[-1].keys and source is not None:
+                with self._unfollowed():
+                    self._note_block(module, given, source, output)
+            return output
+
+        return visit
+
+    def _note_block(self, module: nn.Module, given: Any, source: graphs.Node, output: Any) -> None:
+        """Outer modules end later, so the largest that qualifies is kept."""
+        call, result = self.calls[-1], first_tensor(output)
+        if result is None or given.ndim < 3 or given.shape == self._shape:
+            return
+        is_residual = result.shape == given.shape and source in graphs.walk(
+            result.grad_fn, lambda node: node is source or graphs.is_product(node)
+        )
+        if not is_residual and not call.is_pool:
+            return
+        found = boxes_of(given)
+        channels = 1 if found is not None and found.shape[-1:] != (1,) else -1
+        try:
+            tokens = self._locate(given, channels)
+        except Irregular:
+            return
+        if tokens:
+            results = len(output) if isinstance(output, tuple) else None
+            call.block = Block(module, tokens, channels, call.projection, results)
+
+
+def _is_softmax(attention: Attention) -> bool:
+    """Whether explicit weights are just the softmax of the scores that came with them."""
+    if attention.given_weights is None or attention.given_scores is None:
+        return attention.given_weights is None
+    given = attention.given_weights.detach()
+    tolerance = max(1e-4, 2 * torch.finfo(given.dtype).eps)
+    return torch.allclose(attention.weights(), given.float(), rtol=tolerance, atol=1e-6)
+
+
+def name_of(model: Model, module: nn.Module) -> str:
+    name = next((name for name, each in model.module.named_modules() if each is module), "")
+    return f"the layer {name} of {model.name}" if name else f"the forward of {model.name}"
+
+
+def no_gradient(model: Model, module: nn.Module, cause: str) -> str:
+    return (
+        f"{name_of(model, module)} {cause} and passes no gradient, so a map would miss what flows "
+        "through it: explain the model in floating point, in torch alone"
+    )
