@@ -19,7 +19,7 @@ from bicam.tracing.passes import Flow, Plan
 from bicam.tracing.refusals import check_survey, is_for_video
 from bicam.tracing.rules import Rules
 from bicam.tracing.structure import Changed, Pooling, Site, Structure
-from bicam.tracing.survey import Call, Survey
+from bicam.tracing.survey import Call, Survey, no_gradient
 
 _log = logging.getLogger("bicam")
 _MOST_REMEMBERED = 64
@@ -104,6 +104,8 @@ def _run(survey: Survey, inputs: Inputs) -> Reading:
     except BicamError as error:
         if error.__cause__ is None:
             raise
+        if survey.gaps:  # A later layer could not take the NaN that marks the gap.
+            raise BicamError(no_gradient(survey.model, *survey.gaps[0])) from error.__cause__
         hint = " (give its other arguments as inputs=)" * ("required" in str(error))
         raise _Failed(f"{error}{hint}") from error.__cause__
 
