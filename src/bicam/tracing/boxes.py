@@ -88,8 +88,11 @@ def slide(boxes: Tensor, axis: int, count: int, kernel: int, stride: int, paddin
     """
     if boxes.shape[axis] == 1:
         return boxes
-    width = min(kernel, stride)
-    start = min(0, kernel - width - padding) if padding else (kernel - width) // 2
+    if 0 < 2 * padding <= kernel and kernel != stride:  # Padding that keeps outputs aligned.
+        start, width = 0, stride
+    else:
+        width = min(kernel, stride)
+        start = (kernel - width) // 2 - padding
     parts = torch.view_as_real(boxes).movedim(axis % boxes.ndim, -1)
     end = start + (count - 1) * stride + width
     cores = F.pad(parts, (-start, end - parts.shape[-1])).unfold(-1, width, stride).amax(-1)

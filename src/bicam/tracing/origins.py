@@ -20,7 +20,12 @@ _BOXES = "_bicam_boxes"
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _SHIFTS = {"cat", "roll", "flip", "constant_pad_nd"}
 _PICKS = {"index", "index_select", "gather", "scatter", "index_put", "index_copy"}
-_MOVES = _SHIFTS | _PICKS | {"stack", "repeat", "im2col", "pixel_shuffle", "pixel_unshuffle"}
+_MOVES = {
+    *_SHIFTS,
+    *_PICKS,
+    *("stack", "repeat", "rot90", "im2col", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+    *("slice_scatter", "select_scatter", "narrow_copy"),
+}
 _EACH_ALONE = {
     *("_to_copy", "detach", "alias", "expand", "gelu", "hardswish", "_prelu_kernel", "glu"),
     *("native_layer_norm", "native_group_norm", "_fused_rms_norm", "_softmax", "_log_softmax"),
@@ -59,28 +64,37 @@ class Origins(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.paused = False
+        self.busy = False
+        """Inside an operation, where TorchScript lets a function mode see this mode's own work."""
         self.lost_at = ""
         """What the model last did that could not be followed."""
         self.overhang = 0.0
         """How far, in strides, unpadded windows reach beyond their cores."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if self.paused or not (outputs := _tensors(result)):
+        self.busy = True
+        try:
+            result = func(*args, **(kwargs or {}))
+            if not self.paused and (outputs := _tensors(result)):
+                self._note(func, args, outputs)
             return result
+        finally:
+            self.busy = False
+
+    def _note(self, func: Any, args: Any, outputs: list[Tensor]) -> None:
         name = func.overloadpacket.__name__.removesuffix("_")
+        name = "convolution" if name == "_convolution" else name  # As TorchScript calls it.
         known = [x for x in _tensors(args) if hasattr(x, _BOXES)]
         if torch.Tag.nondeterministic_seeded not in func.tags and (
             not known or name.endswith("_like") or name.startswith("new_")
         ):
-            return result
+            return
         found = self._follow(func, name, args, outputs) if any(map(_placed, known)) else []
         for number, output in enumerate(outputs):
             new = found[number] if number < len(found) else NOWHERE
             if args and output is args[0] and output._base is not None:
                 _write_through(output, new)
             set_boxes(output, new)
-        return result
 
     def _follow(self, func: Any, name: str, args: Any, outputs: list[Tensor]) -> list[Tensor]:
         """The boxes of the first outputs."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bicam.models.freezing import overriding
 from bicam.tracing.attention import Attention, Keep
-from bicam.tracing.recording import UNBLOCKING, with_normal_tensors
+from bicam.tracing.recording import UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.rules import PLAIN, Rule, Rules, linearised, rule_table
 from bicam.tracing.structure import Changed, Site, Structure
 from bicam.tracing.watcher import Watcher
@@ -98,7 +98,7 @@ class Pass(Watcher):
                     entered = partial(self._enter, threading.get_ident(), module.forward)
                     undo.enter_context(overriding(module, "forward", entered))
             if self.records:
-                undo.enter_context(torch.enable_grad())
+                undo.enter_context(recording() if self.structure.in_place else torch.enable_grad())
             with self:
                 output = forward()
         if self.calls != len(self.structure.calls):

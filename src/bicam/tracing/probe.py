@@ -85,6 +85,7 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs) -> Structure:
         unsquashed=reading.unsquashed,
         pooling=Pooling.ATTENTION if pools else _pooling(sites, rows, read[-1]),
         rows=rows,
+        in_place=survey.in_place,
         convolutions=any(0 < calls < len(survey.calls) for calls in survey.convolutions),
     )
     expected = {site: g for site, g in zip(sites, gradients, strict=True) if site.is_read}
@@ -184,7 +185,7 @@ def _token_rows(sites: list[Site], read: list[Tensor | None]) -> slice | None:
         if mask is not None:
             rows += (own := mask.nonzero()[:, 0].tolist())
             is_patch = site.keys.placed.view(-1, site.shape[1]).any(0)
-            if site.windows > 1 or any(row >= len(is_patch) or is_patch[row] for row in own):
+            if any(row >= len(is_patch) or is_patch[row] for row in own):
                 return None
     return slice(min(rows), max(rows) + 1)
 

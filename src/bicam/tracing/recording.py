@@ -12,21 +12,29 @@ from bicam.tracing.rules import linearised
 from bicam.tracing.spellings import every_spelling, getter
 
 
+def _copied(saved: Tensor) -> Tensor:
+    return saved.detach().clone() if saved.requires_grad else saved
+
+
 @contextmanager
 def recording() -> Iterator[None]:
-    """Build a graph, even under the model's own `no_grad`, `inference_mode` or `checkpoint`."""
+    """Build a graph, even under the model's own `no_grad`, `inference_mode` or `checkpoint`.
+
+    The graph keeps copies, so a model that was written for inference may also work in place.
+    """
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        torch.autograd.graph.saved_tensors_hooks(_copied, lambda saved: saved),
     ):
         yield
 
 
 def is_recording() -> bool:
-    """Whether a graph is being built as usual, so that the slow `recording` is not needed."""
-    checkpointing = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return torch.is_grad_enabled() and not checkpointing and not torch.is_inference_mode_enabled()
+    """Whether a graph is being built already, so that the slow `recording` is not needed."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    is_checkpointing = hooks is not None and hooks[0] is not _copied
+    return torch.is_grad_enabled() and not (is_checkpointing or torch.is_inference_mode_enabled())
 
 
 def switches_grad(function: Any) -> bool:

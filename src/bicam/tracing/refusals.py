@@ -1,7 +1,7 @@
 """Why a surveyed model cannot be explained, in words that name the true cause."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bicam.errors import BicamError, NotFiniteError
 from bicam.models import Reading
@@ -69,10 +69,10 @@ def _is_embedding(survey: Survey, reading: Reading) -> bool:
     if reading.unsquashed or output.shape[1] <= 2:
         return False
     has_unit_length = torch.allclose(output.norm(dim=1), output.new_ones(()), atol=2e-3)
-    return has_unit_length or _is_projection(survey) or _has_no_head(survey, output.grad_fn)
+    return has_unit_length or _is_projection(survey) or _has_no_head(survey, output)
 
 
-def _has_no_head(survey: Survey, output: graphs.Node) -> bool:
+def _has_no_head(survey: Survey, output: Tensor) -> bool:
     """Whether the last block's own sum of attention and MLP reaches the output."""
     leaves = {id(call.leaf) for call in survey.placed}
 
@@ -80,8 +80,11 @@ def _has_no_head(survey: Survey, output: graphs.Node) -> bool:
         behind = (graphs.walk(node, graphs.is_product) for node in graphs.inputs_of(product))
         return any(id(getattr(n, "variable", None)) in leaves for nodes in behind for n in nodes)
 
-    last = list(filter(graphs.is_product, graphs.walk(output, graphs.is_product)))
-    return len(last) > 1 and any(map(takes_attention, last))
+    call = survey.placed[-1]
+    heads_width = call.leaf.numel() // (len(output) * call.shape[0])
+    width = getattr(call.projection, "out_features", heads_width)
+    last = list(filter(graphs.is_product, graphs.walk(output.grad_fn, graphs.is_product)))
+    return output.shape[1] % width == 0 and len(last) > 1 and any(map(takes_attention, last))
 
 
 def _is_projection(survey: Survey) -> bool:

@@ -6,6 +6,7 @@ forward pass serves both, and autograd moves the relevance through reshapes and 
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, final
 
 import torch
@@ -76,9 +77,12 @@ def _einsum(equation: str, *operands: Tensor) -> Share:
     return share
 
 
-def _add(value: Tensor, a: Tensor, b: Tensor) -> Share:
+def _add(sequence_first: bool, value: Tensor, a: Tensor, b: Tensor) -> Share:
+    """In proportion to the branches, which are then rescaled to keep each image's total."""
+    images = 1 if sequence_first and value.ndim == 3 else 0
+
     def total(x: Tensor) -> Tensor:
-        return x.sum(tuple(range(1, x.ndim)), keepdim=True)
+        return x.sum([axis for axis in range(x.ndim) if axis != images], keepdim=True)
 
     def share(relevance: Tensor) -> list[Tensor]:
         ratio = _divide(relevance, value)
@@ -127,12 +131,14 @@ class Relevance(Pass):
                 return value
             return _TwoWays.apply(switch, _einsum(equation, *operands), value, *operands)
 
+        block = structure.sites[0].block
+        sequence_first = block is not None and block.tokens.outer > 1
         self._sharing = {
             F.linear: rule(_linear),
             **for_all(rule(None), *_UNCHANGED, *_SCALINGS),
             **for_all(rule(_matmul, 2), "matmul", "__matmul__", "bmm"),
             torch.einsum: einsum,
-            **for_all(rule(_add, 2), "add", "__add__", "add_", "__iadd__"),
+            **for_all(rule(partial(_add, sequence_first), 2), "add", "__add__", "add_", "__iadd__"),
             **for_all(rule(_halves, 2), "mul", "__mul__"),
         }
         super().__init__(structure, Plan(flow=Flow.FULL, tokens=True))

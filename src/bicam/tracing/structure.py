@@ -115,6 +115,8 @@ class Structure:
     """The queries that the head reads, if those are class tokens and no patch."""
     convolutions: bool
     """Whether any lie between the sites."""
+    in_place: bool
+    """Whether the model overwrites tensors that a backward pass may need."""
     dead_ends: Counter[int] | None = None
     """What the fast path counted when it gave the right map; None if it does not apply."""
 

@@ -21,7 +21,7 @@ from bicam.tracing.attention import Attention
 from bicam.tracing.grids import Irregular, TokenMap, locate
 from bicam.tracing.origins import Origins, boxes_of, set_boxes
 from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
-from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, with_normal_tensors
+from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Block
 from bicam.tracing.watcher import SOFTMAXES, Watcher
@@ -71,6 +71,7 @@ class Survey(Watcher):
         self.convolutions: list[int] = []
         """How many attention calls came before each."""
         self.last_weight: Tensor | None = None
+        self.in_place = False
         self._origins = Origins()
         self._running: list[nn.Module] = [model.module]
         self._located: list[tuple[Tensor, TokenMap | None]] = []
@@ -81,7 +82,7 @@ class Survey(Watcher):
 
     def run(self, inputs: Inputs) -> Reading:
         self._shape = inputs.pixels.shape
-        with ExitStack() as undo, torch.enable_grad():
+        with ExitStack() as undo, recording():
             inputs = inputs.showing(inputs.pixels.detach().requires_grad_().clone())
             set_boxes(inputs.pixels, boxes.of_pixels(self._shape))
             for name, extra in (extras := dict(inputs.extras)).items():
@@ -95,12 +96,14 @@ class Survey(Watcher):
                 return self.model.read(Inputs(inputs.pixels, extras))
 
     def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if not in_graph(args):
+        if self._origins.busy or not in_graph(args):
             return function(*args, **kwargs)
+        version = args[0]._version if in_graph(args[:1]) else None
         if rule := UNBLOCKING.get(function):
             result = rule(function, *args, **kwargs)
         else:
             result = with_normal_tensors(function, *args, **kwargs)
+        self.in_place |= version is not None and version != args[0]._version
         if function in SOFTMAXES and result.ndim > 2 and result.shape[-1] == result.shape[-2]:
             self.softmaxes.append((result.grad_fn, result.shape[-1], self._running[-1]))
         elif function in _PRODUCTS:
