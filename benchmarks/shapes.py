@@ -21,10 +21,12 @@ import bicam
 from bicam.evaluation.job import control_map
 from bicam.methods import parse_method
 
-SIDE, CLASSES = 96, 4
+SIDE, SHAPES = 96, 4
+CLASSES = SHAPES + 1
+"""Training also has images with no shape, or a model would know one shape by the others' absence."""
 
 
-def draw(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+def draw(count: int, kinds: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """Images of a disc, a square, a triangle or a cross, with their classes and masks."""
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
@@ -41,8 +43,8 @@ def draw(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor
         (y < 1) & (2 * x.abs() < y + 1),
         (reach < 1) & (nearest < 0.4),
     ]
-    classes = torch.randint(CLASSES, (count,), generator=generator)
-    masks = torch.stack(shapes, 1)[torch.arange(count), classes]
+    classes = torch.randint(kinds, (count,), generator=generator)
+    masks = torch.stack([*shapes, reach < 0], 1)[torch.arange(count), classes]
     clutter = F.interpolate(uniform(-1.5, 0.5, 3, 7, 7), SIDE, mode="bicubic")
     images = torch.where(masks[:, None], uniform(0.7, 1.7, 3, 1, 1), clutter)
     return images + uniform(-0.2, 0.2, 3, SIDE, SIDE), classes, masks
@@ -115,7 +117,8 @@ MEMBERS: dict[str, tuple[str, Callable[[], nn.Module]]] = {
 }
 
 
-def trained(kind: str, steps: int, seed: int) -> nn.Module:
+def trained(kind: str, seed: int) -> nn.Module:
+    steps = 2000 if kind == "cait" else 400  # With no convolutions, it learns slowly.
     torch.manual_seed(seed)
     module, path = MEMBERS[kind][1](), Path("runs", "shapes", f"{kind}-{steps}-{seed}.pt")
     if not path.exists():
@@ -123,7 +126,7 @@ def trained(kind: str, steps: int, seed: int) -> nn.Module:
         optimiser = torch.optim.AdamW(module.parameters(), 2e-3, weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 2e-3, total_steps=steps)
         for _ in range(steps):
-            images, classes, _ = draw(32, generator)
+            images, classes, _ = draw(32, CLASSES, generator)
             optimiser.zero_grad()
             F.cross_entropy(module(images), classes).backward()
             nn.utils.clip_grad_norm_(module.parameters(), 1.0)
@@ -137,14 +140,14 @@ def trained(kind: str, steps: int, seed: int) -> nn.Module:
 
 def main(options: argparse.Namespace) -> None:
     images, classes, masks = draw(
-        options.images, torch.Generator().manual_seed(1000 + options.seed)
+        options.images, SHAPES, torch.Generator().manual_seed(1000 + options.seed)
     )
     titles = [f"`{method}`" for method in options.methods]
     print(
         f"| Kind | Accuracy | Map | {' | '.join(titles)} | Centre |\n|{'---|' * (len(titles) + 4)}"
     )
     for kind in options.kinds or MEMBERS:
-        module, pointing = trained(kind, options.steps, options.seed), []
+        module, pointing = trained(kind, options.seed), []
         for name, settings in map(parse_method, options.methods):
             result = bicam.explain(module, images, target=classes, method=name, **settings)
             pointing.append(bicam.localization(result, masks)["pointing"].mean())
@@ -161,6 +164,5 @@ if __name__ == "__main__":
     parser.add_argument("kinds", nargs="*", help=", ".join(MEMBERS))
     parser.add_argument("--methods", nargs="+", default=["bicam+", "bicam"])
     parser.add_argument("--images", type=int, default=200)
-    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seed", type=int, default=1)
     main(parser.parse_args())

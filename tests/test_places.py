@@ -76,7 +76,7 @@ def test_a_change_in_one_corner_reaches_the_keys_that_lie_there(family):
         for axis, shares, centre in zip(
             site.grid, (moved.sum(1), moved.sum(0)), (9, 40), strict=True
         ):
-            assert (axis.start, axis.end) == (0, 64)
+            assert axis.start - axis.before <= 0 < 64 <= axis.end + axis.after
             found = shares @ (torch.arange(axis.cells) + 0.5) * axis.pitch / shares.sum()
             assert abs(found - centre) <= 6 + axis.pitch
     for method in ("bicam", "bicam+"):
@@ -105,4 +105,4 @@ def test_the_grid_is_centred_on_the_patches(stride, overlap, cropped, width):
     result = bicam.explain(OneAttention(stem), torch.randn(3, 30, width))
     columns, grid = (width - cropped - kernel) // stride + 1, result.geometry[0].grid
     assert (result.values.shape[3], grid.width) == (columns, pytest.approx(columns * stride))
-    assert grid.left + stride / 2 == pytest.approx(cropped + kernel / 2, abs=0.501)
+    assert grid.left + stride / 2 == pytest.approx(cropped + kernel / 2)

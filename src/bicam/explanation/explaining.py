@@ -142,5 +142,5 @@ def _placing(grid: Grid, shape: torch.Size) -> dict[str, Any]:
     return {
         "offset": shares(*(axis.start for axis in grid)),
         "extent": shares(*(axis.cells * axis.pitch for axis in grid)),
-        "border": shares(*(axis.border for axis in grid)),
+        "border": shares(*(axis.before for axis in grid)) + shares(*(axis.after for axis in grid)),
     }

@@ -29,14 +29,15 @@ class Geometry:
     The view reaches beyond the photo where the preprocessing pads.
     The other fields are shares of the view's height and width. The patch grid starts at `offset`
     and spans `extent`: more than 1 where the model pads its input, and less where it crops it.
-    A model whose patches overlap also sees a `border` around the grid.
+    A model whose patches overlap also sees a `border` around the grid: above, left,
+    below and right.
     """
 
     size: tuple[int, int]
     view: Box
     extent: tuple[float, float] = (1.0, 1.0)
     offset: tuple[float, float] = (0.0, 0.0)
-    border: tuple[float, float] = (0.0, 0.0)
+    border: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
 
     @classmethod
     def whole(cls, height: int, width: int) -> "Geometry":
@@ -56,7 +57,7 @@ class Geometry:
     def seen(self) -> Box:
         """The part of the photo that reached a patch."""
         start, end = np.array(self.offset), np.add(self.offset, self.extent)
-        return self._part((start - self.border).clip(0, 1), (end + self.border).clip(0, 1))
+        return self._part((start - self.border[:2]).clip(0, 1), (end + self.border[2:]).clip(0, 1))
 
     def _part(self, start: np.ndarray, end: np.ndarray) -> Box:
         corner, sides = np.array(self.view[:2]), np.array(self.view[2:])

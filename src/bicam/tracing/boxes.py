@@ -84,15 +84,15 @@ def meet(a: Tensor, b: Tensor) -> Tensor:
 def slide(boxes: Tensor, axis: int, count: int, kernel: int, stride: int, padding: int) -> Tensor:
     """After a convolution or a pool along one axis, each output has the core of its window.
 
-    The cores are a stride wide, so they tile the image however far the windows overlap.
+    A core is centred on its window and at most a stride wide, so cores stay apart however far
+    the windows overlap.
     """
     if boxes.shape[axis] == 1:
         return boxes
-    if 0 < 2 * padding <= kernel and kernel != stride:  # Padding that keeps outputs aligned.
-        start, width = 0, stride
-    else:
-        width = min(kernel, stride)
-        start = (kernel - width) // 2 - padding
+    width = min(kernel, stride)
+    if (kernel - width) % 2:
+        width += 1 if width == 1 else -1
+    start = (kernel - width) // 2 - padding
     parts = torch.view_as_real(boxes).movedim(axis % boxes.ndim, -1)
     end = start + (count - 1) * stride + width
     cores = F.pad(parts, (-start, end - parts.shape[-1])).unfold(-1, width, stride).amax(-1)
@@ -105,3 +105,8 @@ def resize(boxes: Tensor, axis: int, count: int) -> Tensor:
     parts = torch.view_as_real(boxes).movedim(axis, -1)
     resized = F.adaptive_max_pool1d(parts.flatten(0, -2), count).unflatten(0, parts.shape[:-1])
     return torch.view_as_complex(resized.movedim(-1, axis).contiguous())
+
+
+def covered(boxes: Tensor, axis: int, count: int, kernel: int, stride: int, padding: int) -> Tensor:
+    """The inputs that some window holds: all but a remainder at the end."""
+    return boxes.narrow(axis, 0, min(boxes.shape[axis], (count - 1) * stride + kernel - padding))

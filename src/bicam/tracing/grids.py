@@ -23,7 +23,8 @@ class Axis(NamedTuple):
     cells: int
     start: float
     pitch: float
-    border: float
+    before: float = 0.0
+    after: float = 0.0
     """How many more pixels the model sees at each end, where its patches overlap."""
 
     @property
@@ -99,10 +100,11 @@ class TokenMap:
         return values.reshape(self.outer, -1, inner).transpose(0, 1).flatten(1)
 
 
-def locate(boxes: Tensor, shape: Sequence[int], overhang: float) -> TokenMap | None:
+def locate(boxes: Tensor, shape: Sequence[int], seen: Tensor | None) -> TokenMap | None:
     """From each token's box, for input of this shape. None if the tokens have no places.
 
-    A token that spans all the others, such as their mean, has no place either.
+    A token that spans all the others, such as their mean, has no place either. `seen` holds the
+    boxes of all that the model takes in.
     """
     boxes = boxes.flatten()
     image, top, left, bottom, right = (side.numpy() for side in corners(boxes, shape))
@@ -116,8 +118,12 @@ def locate(boxes: Tensor, shape: Sequence[int], overhang: float) -> TokenMap | N
     )
     if not placed.any():
         return None
-    down, rows = _axis(top[placed], bottom[placed], shape[2], overhang)
-    across, cols = _axis(left[placed], right[placed], shape[3], overhang)
+    down, rows = _axis(top[placed], bottom[placed], shape[2])
+    across, cols = _axis(left[placed], right[placed], shape[3])
+    if seen is not None and len(seen := seen[(seen != 0) & seen.real.isfinite()]):
+        bounds = corners(seen, shape)
+        down = _seeing(down, int(bounds.top.min()), int(bounds.bottom.max()))
+        across = _seeing(across, int(bounds.left.min()), int(bounds.right.max()))
     grid = Grid(down, across)
     if grid.size == 1:
         return None
@@ -134,14 +140,17 @@ def locate(boxes: Tensor, shape: Sequence[int], overhang: float) -> TokenMap | N
     raise Irregular
 
 
+def _seeing(axis: Axis, start: int, end: int) -> Axis:
+    before, after = np.clip([axis.start - start, end - axis.end], 0, axis.pitch).tolist()
+    return axis._replace(before=before, after=after)
+
+
 def _divisors(number: int) -> list[int]:
     small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
     return sorted({*small, *(number // d for d in small)})
 
 
-def _axis(
-    starts: np.ndarray, ends: np.ndarray, side: int, overhang: float
-) -> tuple[Axis, np.ndarray]:
+def _axis(starts: np.ndarray, ends: np.ndarray, side: int) -> tuple[Axis, np.ndarray]:
     """The axis that these spans form, and each one's cell.
 
     It is fitted to the borders between the spans, since the image may cut the outer two short.
@@ -152,7 +161,7 @@ def _axis(
     if (ends <= starts).any() or (np.diff(starts + ends) <= 0).any():
         raise Irregular
     if count == 1:
-        return Axis(1, float(starts[0]), float(ends[0] - starts[0]), 0.0), cell
+        return Axis(1, float(starts[0]), float(ends[0] - starts[0])), cell
     if count == 2:
         pitch = float(max(starts[1] - starts[0], ends[1] - ends[0]))
     else:
@@ -161,9 +170,7 @@ def _axis(
     if np.ptp(offsets) > max(1.0, 0.7 * pitch):
         raise Irregular
     start = float(offsets.mean())
-    abutting = (ends[:-1] == starts[1:]).all() and not np.ptp(offsets)
     slack = max(1.5, pitch / 4)
-    if not abutting and abs(start) <= slack and abs(start + count * pitch - side) <= slack:
+    if np.ptp(offsets) and abs(start) <= slack and abs(start + count * pitch - side) <= slack:
         start, pitch = 0.0, side / count  # A resized image, whose spans are rounded to pixels.
-    border = max(start - float(starts[0]), overhang * pitch, 0.0)
-    return Axis(count, start, pitch, min(border, pitch)), cell
+    return Axis(count, start, pitch), cell

@@ -68,8 +68,8 @@ class Origins(TorchDispatchMode):
         """Inside an operation, where TorchScript lets a function mode see this mode's own work."""
         self.lost_at = ""
         """What the model last did that could not be followed."""
-        self.overhang = 0.0
-        """How far, in strides, unpadded windows reach beyond their cores."""
+        self.seen: Tensor | None = None
+        """The boxes that the first convolution or linear layer took in."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.busy = True
@@ -105,6 +105,8 @@ class Origins(TorchDispatchMode):
         if torch.Tag.pointwise in func.tags or name in _EACH_ALONE or "batch_norm" in name:
             return [_meet_all(_tensors(args))]
         if name in _PRODUCTS:
+            if self.seen is None:
+                self.seen = next(boxes_of(operand) for operand in args[::-1] if _placed(operand))
             return [_product(*args)]
         if own is LOST:
             return [LOST] * len(outputs)
@@ -142,11 +144,13 @@ class Origins(TorchDispatchMode):
         return [LOST] * len(outputs)
 
     def _slide(self, own: Tensor, shape: Any, kernel: Any, strides: Any, paddings: Any) -> Tensor:
-        each = _per_axis(len(kernel), kernel, strides, paddings)
-        for axis, (size, stride, padding) in enumerate(each, -len(kernel)):
-            if stride > 1 and not padding:
-                self.overhang = max(self.overhang, (size - stride) / stride / 2)
-            own = boxes.slide(own, axis, shape[axis], size, stride, padding)
+        seen = own
+        for axis, window in enumerate(
+            _per_axis(len(kernel), kernel, strides, paddings), -len(kernel)
+        ):
+            own = boxes.slide(own, axis, shape[axis], *window)
+            seen = boxes.covered(seen, axis, shape[axis], *window)
+        self.seen = seen if self.seen is None else self.seen
         return own
 
 

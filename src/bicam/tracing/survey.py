@@ -184,7 +184,7 @@ class Survey(Watcher):
                 return token_map
         if len(found) % self._shape[0]:
             raise Irregular
-        self._located.append((found, locate(found, self._shape, self._origins.overhang)))
+        self._located.append((found, locate(found, self._shape, self._origins.seen)))
         return self._located[-1][1]
 
     def _visiting(self, module: nn.Module) -> Callable[..., Any]:
