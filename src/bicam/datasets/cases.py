@@ -1,16 +1,16 @@
 """What is evaluated: a photo with one target class, and perhaps a rival."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import final
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
+from torch import Tensor
 
 from bicam.datasets.dataset import VOID, Dataset, Sample
 from bicam.errors import BicamError
-from bicam.images import read_photo
+from bicam.images import Preprocess
+from bicam.images.reading import read_header, upright
 
 
 @final
@@ -22,22 +22,22 @@ class Case:
     target: int
     rival: int | None = None
 
-    def load(
-        self, read: Callable[[Path], Image.Image] = read_photo
-    ) -> tuple[Image.Image, Image.Image | None]:
-        """The photo, and its regions as the channels target, rival and void of one image."""
-        photos = [read(sample.path) for sample in self.samples]
+    def input(self, steps: Preprocess) -> Tensor:
+        if len(self.samples) == 1:
+            return steps.apply(self.samples[0].path).input
+        photos = [steps.read(sample.path) for sample in self.samples]
+        return steps.input(_in_a_row(photos, Image.Resampling.BILINEAR))
+
+    def regions(self) -> Image.Image | None:
+        """The target's, the rival's and the void, as the channels of one upright image."""
         if self.samples[0].regions is None:
-            return _in_a_row(photos, Image.Resampling.BILINEAR), None
+            return None
         regions = [self._regions(sample) for sample in self.samples]
-        return _in_a_row(photos, Image.Resampling.BILINEAR), _in_a_row(
-            regions, Image.Resampling.NEAREST
-        )
+        return _in_a_row(regions, Image.Resampling.NEAREST)
 
     def _regions(self, sample: Sample) -> Image.Image:
         assert sample.regions is not None
-        with Image.open(sample.path) as stored:
-            shape, turn = stored.size[::-1], stored.getexif().get(ExifTags.Base.Orientation, 1)
+        shape, orientation = read_header(sample.path)
         masks = sample.regions(*shape)
         if any(mask.shape != shape for mask in masks.values()):
             raise BicamError(f"the mask of {sample.path} is not the size of the photo")
@@ -46,8 +46,7 @@ class Case:
             none if key is None else masks.get(key, none) for key in (self.target, self.rival, VOID)
         ]
         image = Image.fromarray(np.stack(layers, axis=2).astype(np.uint8))
-        image.getexif()[ExifTags.Base.Orientation] = turn  # Annotations ignore the EXIF rotation.
-        return ImageOps.exif_transpose(image)
+        return upright(image, orientation)  # Annotations ignore the EXIF rotation.
 
 
 def _in_a_row(

@@ -84,8 +84,7 @@ class Scoring(Job):
 
     def read(self, item: Item) -> _Decoded:
         steps = self.model.require_preprocess()
-        photo, regions = item.case.load(steps.read)
-        pixels = steps.input(photo)
+        pixels, regions = item.case.input(steps), item.case.regions()
         masks = (
             None if regions is None else steps.masks(regions, (pixels.shape[1], pixels.shape[2]))
         )

@@ -23,11 +23,10 @@ from bicam.images.pipelines import (
     name_of,
     steps_of,
 )
-from bicam.images.preprocess import STEPS, Preprocess
+from bicam.images.preprocess import ALWAYS_PLAUSIBLE, ROUNDED, STEPS, Preprocess, magnitude
 from bicam.images.reading import Colour
 
-# The mean difference in levels of 255: between two libraries' 8-bit resizing, and from rounding.
-SAME, ROUNDED = 0.05, 0.5
+SAME = 0.05  # The mean difference between two libraries' 8-bit resizing, in levels of 255.
 _FILTERS = ("bicubic", "bilinear", "lanczos", "nearest", "box", "hamming")
 
 
@@ -54,13 +53,13 @@ def convert(source: Any) -> Preprocess:
     if error <= SAME and all(map(library_of, steps_of(pipeline.source))):
         return plain
     measured = {name: getattr(plain, name) for name in STEPS}
-    pipeline = replace(
-        pipeline, locate=choose_locator(pipeline), measured=measured, converts=error <= ROUNDED
-    )
+    pipeline = replace(pipeline, measured=measured, converts=error <= ROUNDED)
+    if not pipeline.converts:
+        pipeline = replace(pipeline, locate=choose_locator(pipeline))
     return replace(plain, pipeline=pipeline)
 
 
-def difference(steps: Preprocess, trials: list[Trial]) -> float:
+def _difference(steps: Preprocess, trials: list[Trial]) -> float:
     """The largest mean difference from a trial, in levels; infinite if any pixel is far off."""
     worst = 0.0
     for photo, output in trials:
@@ -79,12 +78,24 @@ def _runnable(source: Any) -> Pipeline:
     if not callable(source):
         raise BicamError(f"cannot use {type(source).__name__} as preprocess: {INSTEAD}")
     on_images = Pipeline(source, ", ".join(map(name_of, steps_of(source))))
-    photo = probes.noise(*probes.SIZES[0])
-    for feed in (on_images.feed, as_bytes, as_floats):
+    on_bytes, on_floats = (replace(on_images, feed=feed) for feed in (as_bytes, as_floats))
+
+    def reach(pipeline: Pipeline) -> float | None:
         with suppress(BicamError):
-            if isinstance((pipeline := replace(on_images, feed=feed)).output(photo), Tensor):
-                return pipeline
-    return on_images  # Running it says what is wrong.
+            return magnitude(pipeline(probes.noise(*probes.SIZES[0])))
+        return None
+
+    if reach(on_images) is not None:
+        return on_images
+    from_bytes, from_floats = reach(on_bytes), reach(on_floats)
+    if from_bytes is None:
+        return on_images if from_floats is None else on_floats  # Running it says what is wrong.
+    if from_floats is not None and from_bytes > max(ALWAYS_PLAUSIBLE, 2 * from_floats):
+        raise BicamError(
+            f"cannot tell whether the pipeline ({on_images.name}) takes values up to 1 or up to "
+            "255: start it with ToTensor() or PILToTensor()"
+        )
+    return on_bytes
 
 
 def _trials(pipeline: Pipeline, photos: list[Image.Image]) -> list[Trial]:
@@ -129,7 +140,10 @@ def _normalisation(pipeline: Pipeline, trial: Trial) -> tuple[Any, Any]:
         if np.isfinite(high - low).all() and (high - low > 1e-3).all():
             mean, std = -low / (high - low), 1 / (high - low)
             return [float(f"{v:.6g}") + 0.0 for v in mean], [float(f"{v:.6g}") for v in std]
-    raise BicamError("preprocess gives the same values whatever the photo")
+    raise BicamError(
+        "preprocess gives almost the same values whatever the photo: it gets photos in 8-bit RGB, "
+        "so leave the scaling of deeper ones to value_range"
+    )
 
 
 def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
@@ -152,7 +166,7 @@ def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
 def _nearest_plain(
     pipeline: Pipeline, rough: Preprocess, trials: list[Trial]
 ) -> tuple[Preprocess, float]:
-    """The resize and centre crop that it amounts to, and their `difference`; or else `rough`."""
+    """The resize and centre crop that it amounts to, and their `_difference`; or else `rough`."""
     photo, output = trials[0]
     rows, cols = output.shape[1:]
     if view := by_ramps(pipeline, photo.height, photo.width):
@@ -168,7 +182,7 @@ def _nearest_plain(
                 guess = replace(rough, size=size, crop=None if crop == size else crop)
             for name, floor in product(_FILTERS, (False, True) if guess.crop else (False,)):
                 plain = replace(guess, interpolation=name, floor_crop=floor)
-                if (error := difference(plain, trials)) <= ROUNDED:
+                if (error := _difference(plain, trials)) <= ROUNDED:
                     return plain, error
     return rough, np.inf
 

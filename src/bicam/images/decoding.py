@@ -30,6 +30,13 @@ class Decoded(NamedTuple):
     orientation: Any = 1
 
 
+class Header(NamedTuple):
+    """A file's height and width as stored, and its EXIF orientation."""
+
+    shape: tuple[int, int]
+    orientation: Any
+
+
 def check_size(width: int, height: int, name: PathLike) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise BicamError(
@@ -61,13 +68,22 @@ def decode(file: IO[bytes], name: PathLike, page: int = 0) -> Decoded:
     return Decoded(pixels, orientation)
 
 
+def header(file: IO[bytes], name: PathLike) -> Header:
+    image = _open(file, name, 0)
+    return Header((image.height, image.width), _orientation(image))
+
+
 def from_pillow(image: Image.Image) -> Decoded:
     image.load()
-    orientation = 1
-    with suppress(Exception):  # Damaged EXIF data fails in many ways, and the pixels are sound.
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     deep = image.mode.startswith(("I", "F"))
-    return Decoded(_keyed(np.atleast_3d(np.asarray(image)), image) if deep else image, orientation)
+    pixels = _keyed(np.atleast_3d(np.asarray(image)), image) if deep else image
+    return Decoded(pixels, _orientation(image))
+
+
+def _orientation(image: Image.Image) -> Any:
+    with suppress(Exception):  # Damaged EXIF data fails in many ways, and the pixels are sound.
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    return 1
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import uuid
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")
@@ -24,7 +25,8 @@ class _Describer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         parts: Any
         if isinstance(value, Tensor):
-            parts = value.tolist()
+            content = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
+            parts = value.shape, hashlib.sha256(content.numpy().data).hexdigest()
         elif isinstance(value, ModuleType):
             parts = value.__name__
         elif isinstance(value, CodeType):
@@ -42,9 +44,15 @@ class _Describer(pickle.Pickler):
             return function.__qualname__
         self.met.add(function)
         code = function.__code__
-        used = [function.__globals__.get(name) for name in code.co_names]
+        used = [function.__globals__.get(name) for name in _names(code)]
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         return code, function.__defaults__, function.__kwdefaults__, used, cells
+
+
+def _names(code: CodeType) -> list[str]:
+    """Also those in its comprehensions and inner functions."""
+    inner = [part for part in code.co_consts if isinstance(part, CodeType)]
+    return [*code.co_names, *(name for part in inner for name in _names(part))]
 
 
 def _is_users(value: Any) -> bool:
@@ -57,6 +65,6 @@ def fingerprint(source: Any) -> str:
     description = io.BytesIO()
     try:
         _Describer(description).dump(source)
-    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError):
+    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError):
         return uuid.uuid4().hex
     return hashlib.sha256(description.getvalue()).hexdigest()

@@ -66,8 +66,7 @@ class Pipeline:
     measured: Mapping[str, Any] | None = None
     converts: bool = False
 
-    def output(self, image: Image.Image) -> Any:
-        """What the source returns, out of any mapping or batch of one."""
+    def __call__(self, image: Image.Image) -> Tensor:
         if self.source is None:
             raise BicamError(
                 f"this model was trained with a pipeline ({self.name}) that is code, and is not "
@@ -77,15 +76,13 @@ class Pipeline:
         with failing_as(failure), torch.no_grad():
             output = self.source(self.feed(image))
             if isinstance(output, Mapping):
-                output = output["pixel_values"][0]
-        if isinstance(output, np.ndarray):
-            output = torch.from_numpy(output.copy())
-        return output.squeeze(0) if isinstance(output, Tensor) and output.ndim == 4 else output
-
-    def __call__(self, image: Image.Image) -> Tensor:
-        output = self.output(image)
+                output = output["pixel_values"]
+                output = output[0] if isinstance(output, list) else output
+            if isinstance(output, np.ndarray):
+                output = torch.from_numpy(output.copy())
         found = type(output).__name__
         if isinstance(output, Tensor):
+            output = output.squeeze(0) if output.ndim == 4 else output
             if output.is_floating_point() and output.ndim == 3 and len(output) in (1, 3):
                 return output.as_subclass(Tensor).float().cpu()
             found = f"{output.dtype} {list(output.shape)}"
@@ -105,7 +102,6 @@ class Pipeline:
     def stored(self) -> dict[str, str]:
         """Fingerprints of its code and settings, and of what it does."""
         outputs = hashlib.sha256()
-        if self.source is not None:
-            for photo in probes.photos()[:2]:
-                outputs.update(self(photo).numpy().tobytes())
+        for photo in probes.photos()[:2]:
+            outputs.update(self(photo).numpy().tobytes())
         return {"name": self.name, "code": fingerprint(self.source), "does": outputs.hexdigest()}

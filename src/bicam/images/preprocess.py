@@ -21,6 +21,7 @@ INTERPOLATIONS = [mode.name.lower() for mode in Image.Resampling]
 STEPS = ("size", "crop", "interpolation", "mean", "std", "floor_crop")
 MAX_INPUT_SIDE = 2048  # Model input has at most the pixels of such a square.
 ALWAYS_PLAUSIBLE = 10  # As a magnitude of model input: `torch.randn` stays below it.
+ROUNDED = 0.5  # The mean difference that rounding explains, in levels of 255.
 _WHITE = (255, 255, 255)
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -117,7 +118,7 @@ class Preprocess:
         if self.value_range:
             fields["value_range"] = self.value_range
         if self.pipeline:
-            fields["pipeline"] = self.pipeline.stored()
+            fields["pipeline"] = self.pipeline.stored() | {"samples": self._samples()}
         return json.loads(json.dumps(fields))
 
     @classmethod
@@ -127,14 +128,27 @@ class Preprocess:
         return cls(**{"background": _WHITE, **fields, "pipeline": pipeline})
 
     def agrees_with(self, stored: dict[str, Any]) -> bool:
-        """Whether opaque photos get the input that they got from `stored`, but for rounding."""
-        from bicam.images.converting import ROUNDED, Trial, difference
+        """Whether opaque photos get the input that they got from `stored`, but for rounding.
 
-        if "pipeline" in stored:
-            return self.stored() == stored
+        This outlasts another machine or library version, as equal `stored` values need not.
+        """
         other = self.from_stored(stored)
-        trials = [Trial(photo, other.apply(photo).input) for photo in probes.photos()]
-        return self.value_range == other.value_range and difference(self, trials) <= ROUNDED
+        theirs = stored["pipeline"]["samples"] if other.pipeline else other._samples()
+        ours = self._samples()
+        if self.value_range != other.value_range or ours.keys() != theirs.keys():
+            return False
+        error = np.mean([np.abs(np.subtract(ours[key], theirs[key])) for key in ours])
+        return bool(error * 255 * max(self.std) <= ROUNDED)
+
+    def _samples(self) -> dict[str, list[float]]:
+        """Some values of the input that two probe photos get, under the shapes of both."""
+        samples = {}
+        for photo in probes.photos()[:2]:
+            inputs = self.input(photo)
+            places = np.linspace(0, inputs.numel() - 1, 101).astype(int)
+            values = inputs.flatten().numpy()[places].tolist()
+            samples[f"{photo.size} to {list(inputs.shape)}"] = [round(v, 4) for v in values]
+        return samples
 
     def read(self, photo: Photo) -> Image.Image:
         """The whole photo in 8-bit RGB, with this range of values and this background."""
@@ -165,7 +179,7 @@ class Preprocess:
         """Model input of an image that `read` gave."""
         if not self.pipeline:
             return self.normalise(self._resample(image))
-        side = max(_pair("size", self.size))
+        side = max(_pair("size", self.size))  # It may resize the shorter side to this.
         _check_narrow(image, side**2 * max(image.size) / min(image.size))
         inputs = self.pipeline(image)
         _check_input_size(image, *inputs.shape[1:])
@@ -181,7 +195,7 @@ class Preprocess:
 
     def masks(self, regions: Image.Image, shape: tuple[int, int]) -> np.ndarray:
         """Masks of a photo, one a channel, moved onto its model input of this `shape`."""
-        if not self.pipeline:
+        if not self.pipeline or self.pipeline.converts:
             alike = Preprocess(self.size, self.crop, "nearest", floor_crop=self.floor_crop)
             return alike._resample(regions).numpy() > 0
         corners = self.pipeline.view(regions.height, regions.width).corners
@@ -189,7 +203,7 @@ class Preprocess:
 
     def geometry(self, height: int, width: int) -> Geometry:
         """Where model input lies in a photo of this size."""
-        if self.pipeline:
+        if self.pipeline and not self.pipeline.converts:
             return Geometry((height, width), self.pipeline.view(height, width))
         rows, cols = self.resized_size(height, width)
         left, top, right, bottom = self.crop_box(rows, cols)

@@ -3,7 +3,7 @@
 import io
 import os
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,9 @@ from PIL import Image, UnidentifiedImageError
 
 from bicam.errors import BicamError, failing_as
 from bicam.files import PathLike, is_path
-from bicam.images.decoding import Decoded, check_size, decode, from_pillow
+from bicam.images.decoding import Decoded, Header, check_size, decode, from_pillow, header
 from bicam.images.levels import Samples, ValueRange, brightness, fits_bytes, opacity
-from bicam.images.tiff import SIGNATURES, decode_tiff
+from bicam.images.tiff import decode_tiff, is_tiff, tiff_header
 
 Photo = PathLike | Image.Image | np.ndarray | torch.Tensor
 Colour = tuple[int, int, int]
@@ -91,12 +91,21 @@ def read_picture(photo: Photo, value_range: ValueRange | None) -> Picture:
         picture = (
             _scaled(pixels, value_range, name) if isinstance(pixels, Samples) else Picture(pixels)
         )
-    if (turn := _TURNS.get(orientation)) is None:
-        return picture
-    planes = tuple(plane.transpose(turn) for plane in picture.planes)
-    upright = picture.image.transpose(turn)
-    upright.info = {}  # Or reading it again would turn it again.
-    return Picture(upright, planes)
+    planes = tuple(upright(plane, orientation) for plane in picture.planes)
+    return Picture(upright(picture.image, orientation), planes)
+
+
+def read_header(path: PathLike) -> Header:
+    with failing_as(f"cannot read {path}"), open(path, "rb") as file:
+        return (tiff_header if is_tiff(file) else header)(file, path)
+
+
+def upright(image: Image.Image, orientation: Any) -> Image.Image:
+    if orientation not in _TURNS:
+        return image
+    turned = image.transpose(_TURNS[orientation])
+    turned.info = {}  # Or reading it again would turn it again.
+    return turned
 
 
 def flatten(image: Image.Image, background: Colour | None) -> Image.Image:
@@ -133,12 +142,10 @@ def _decode(photo: Photo, value_range: ValueRange | None, name: PathLike) -> Dec
 
 
 def _decode_file(file: IO[bytes], name: PathLike) -> Decoded:
-    start = file.read(4)
-    file.seek(0)
     try:
-        return decode_tiff(file, name) if start in SIGNATURES else decode(file, name)
+        return decode_tiff(file, name) if is_tiff(file) else decode(file, name)
     except UnidentifiedImageError:
-        cause = "not an image in a known format" if start else "it is empty"
+        cause = "not an image in a known format" if file.seek(0, os.SEEK_END) else "it is empty"
         raise BicamError(f"cannot read {name}: {cause}") from None
 
 

@@ -9,12 +9,18 @@ from PIL import Image, UnidentifiedImageError
 
 from bicam.errors import BicamError, first_line
 from bicam.files import PathLike
-from bicam.images.decoding import Decoded, check_size, decode
+from bicam.images.decoding import Decoded, Header, check_size, decode
 from bicam.images.levels import Samples
 
-SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # PhotometricInterpretation.
 _PLANAR = 2  # PlanarConfiguration.
+
+
+def is_tiff(file: IO[bytes]) -> bool:
+    start = file.read(4)
+    file.seek(0)
+    return start in _SIGNATURES
 
 
 def decode_tiff(file: IO[bytes], name: PathLike) -> Decoded:
@@ -42,6 +48,14 @@ def decode_tiff(file: IO[bytes], name: PathLike) -> Decoded:
         return Decoded(_described(values, page), page.tags.valueof("Orientation", 1))
 
 
+def tiff_header(file: IO[bytes], name: PathLike) -> Header:
+    import tifffile
+
+    with tifffile.TiffFile(file, name="image.tif") as tiff:
+        page = _only_page(tiff, name)
+        return Header((page.imagelength, page.imagewidth), page.tags.valueof("Orientation", 1))
+
+
 def _only_page(tiff: Any, name: PathLike) -> Any:
     """The largest page. Thumbnails and a pyramid's levels are marked as such, or much smaller."""
     pages = [page for page in tiff.pages if page.shape and not page.is_mask]
@@ -58,12 +72,17 @@ def _only_page(tiff: Any, name: PathLike) -> Any:
 
 
 def _described(values: np.ndarray, page: Any) -> Samples:
-    """A declared white that the values exceed, or that is just the type's own, says nothing."""
+    """White is a declared depth that holds the values, and is less than the type's own.
+
+    Many writers put the brightest pixel in MaxSampleValue, so only 2^n - 1 counts as a depth.
+    """
     white = None
     if values.dtype.kind in "ui":
-        declared = [np.max(page.tags.valueof("MaxSampleValue", 0)), 2**page.bitspersample - 1]
+        stated = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+        depths = [stated] if stated == 2 ** stated.bit_length() - 1 else []
+        depths.append(2**page.bitspersample - 1)
         most, limit = max(1, values[..., 0].max()), np.iinfo(values.dtype).max
-        white = next((int(value) for value in declared if most <= value < limit), None)
+        white = next((value for value in depths if most <= value < limit), None)
     return Samples(values, white, page.photometric == _WHITE_IS_ZERO)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bicam.batching import in_batches
 from bicam.errors import failing_as
-from bicam.images import Inputs, Preprocess
+from bicam.images import Inputs
 from bicam.models.model import Model
 from bicam.models.readout import Readout
 
@@ -52,7 +52,7 @@ def same_model(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> bool:
     return (
         "behaviour" in stored
         and stored["weights"] == identity["weights"]
-        and _same_preprocess(stored["preprocess"], identity["preprocess"])
+        and stored["preprocess"] == identity["preprocess"]
         and _same_behaviour(stored["behaviour"], identity["behaviour"])
     )
 
@@ -62,21 +62,13 @@ def mismatch(stored: Mapping[str, Any], model: Model) -> str | None:
     if stored["weights"] != weights_digest(model):
         return "another model, or other weights or dtype"
     steps = model.known_preprocess
-    if (
-        stored["preprocess"]
-        and steps
-        and not _same_preprocess(stored["preprocess"], steps.stored())
-    ):
+    if stored["preprocess"] and steps and not steps.agrees_with(stored["preprocess"]):
         return "other preprocessing"
     if behaviour := stored.get("behaviour"):
         now, _ = _behaviour(model, behaviour["shape"], behaviour["inputs"])
         if not _same_behaviour(behaviour, now):
             return "another model, which has the same weights but gives other outputs"
     return None
-
-
-def _same_preprocess(stored: dict[str, Any], current: dict[str, Any]) -> bool:
-    return Preprocess.from_stored(stored).stored() == current
 
 
 def _behaviour(

@@ -41,11 +41,13 @@ def store(folder: Path, model: Model, report: dict[str, Any]) -> None:
         module, network = module.backbone, {"kind": module.kind, **module.options}
     library = library_model(module)
     assert library is not None
-    with failing_as(f"cannot write {folder}"):
-        library.adapter.save(library.model, folder)
     preprocess = model.require_preprocess()
     if preprocess.pipeline and preprocess.pipeline.converts:
         preprocess = replace(preprocess, pipeline=None)
+    with failing_as(f"cannot write {folder}"):
+        library.adapter.save(library.model, folder)
+        if preprocess.pipeline and hasattr(preprocess.pipeline.source, "save_pretrained"):
+            preprocess.pipeline.source.save_pretrained(folder)
     fields = {
         "labels": model.labels,
         "task": model.task,
@@ -67,11 +69,12 @@ def restore(folder: Path, module: nn.Module) -> Model:
 
 
 def _preprocess(stored: dict[str, Any], module: nn.Module) -> Preprocess:
-    """A pipeline is not stored, but the model's library can make its own again."""
+    """Code is not stored, but the library can make a transform or a saved processor again."""
     preprocess = Preprocess.from_stored(stored)
     if preprocess.pipeline and (library := library_model(module)):
         adapter, inner = library
         own = adapter.preprocess(inner, download=False)
-        if own and own.pipeline and own.pipeline.stored()["code"] == stored["pipeline"]["code"]:
-            return replace(own, value_range=preprocess.value_range)
+        if own:
+            own = replace(own, value_range=preprocess.value_range)
+            return own if own.agrees_with(stored) else preprocess
     return preprocess
