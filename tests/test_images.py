@@ -3,15 +3,22 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import torch.nn.functional as F
 from conftest import noise_photo, save_photo
 from hypothesis import given
 from hypothesis import strategies as st
+from layouts import make_imagenet
 from PIL import Image, ImageOps
+from zoo import assert_same
 
 import bicam
+from bicam.datasets import cases_of, open_dataset
 from bicam.images import Geometry, find_images, read_photo
+
+GREY = np.asarray(ImageOps.grayscale(noise_photo()))
+COLOUR = np.asarray(noise_photo())
 
 
 @pytest.mark.parametrize("name", ["a b.PNG", "猫.webp", "x.TIFF", "phone.JPG", "phone.HEIC"])
@@ -34,11 +41,220 @@ def test_other_modes_convert_by_value(mode, suffix, tmp_path):
     assert np.array_equal(read_photo(path), stored.convert("RGB"))
 
 
-@pytest.mark.parametrize("suffix", ["png", "tif"])
-def test_16_bits_are_scaled(suffix, tmp_path):
-    grey = np.asarray(ImageOps.grayscale(noise_photo()))
-    Image.fromarray(grey.astype(np.uint16) * 257).save(path := tmp_path / f"x.{suffix}")
-    assert np.array_equal(np.asarray(read_photo(path))[..., 1], grey)
+def at_depth(levels, bits):
+    return (levels * ((2**bits - 1) / 255)).round().astype(np.uint16)
+
+
+def assert_reads_as(photo, expected, value_range=None):
+    found = np.asarray(read_photo(photo, value_range), int)
+    assert found.shape[:2] == expected.shape[:2]
+    assert np.abs(found - np.atleast_3d(expected)).max() <= 1
+
+
+def write_png(path, values, bits=None):
+    """Pillow writes neither 16-bit colour nor an sBIT chunk."""
+    height, width, bands = np.atleast_3d(values).shape
+    kind = {1: 0, 2: 4, 3: 2, 4: 6}[bands]
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 16, kind, 0, 0, 0)]
+    chunks += [b"sBIT" + bytes([bits] * bands)] if bits else []
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks += [b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def write_packed(path, values, bits):
+    """A TIFF whose BitsPerSample is no multiple of 8."""
+    digits = values[..., None] >> np.arange(bits)[::-1] & 1
+    tifffile.imwrite(path, np.packbits(digits.reshape(len(values), -1), axis=1))
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        for name, value in (("ImageWidth", values.shape[1]), ("BitsPerSample", bits)):
+            tiff.pages[0].tags[name].overwrite(value)
+        tiff.pages[0].tags["ImageDescription"].overwrite("")
+
+
+def write_netpbm(path, values, bits):
+    header = f"P{5 if values.ndim == 2 else 6} 60 40 {2**bits - 1}\n"
+    path.write_bytes(header.encode() + values.astype(">u2").tobytes())
+
+
+def write_jpeg2000(path, values, bits):
+    """Pillow writes 16 bits. Values are stored less half their range, so the header can change."""
+    Image.fromarray(values + np.uint16(2**15 - 2 ** (bits - 1))).save(path, "JPEG2000", no_jp2=True)
+    content = path.read_bytes()
+    path.write_bytes(content[:42] + bytes([bits - 1]) + content[43:])
+
+
+def write_with_maximum(path, values, maximum):
+    tifffile.imwrite(path, values, extratags=[(281, "H", 1, maximum)])
+
+
+@pytest.mark.parametrize("levels", [GREY, COLOUR], ids=["grey", "colour"])
+@pytest.mark.parametrize("write", [write_png, tifffile.imwrite])
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_a_16_bit_file_is_scaled_or_asks_for_its_range(bits, write, levels, tmp_path):
+    write(path := tmp_path / "x", values := at_depth(levels, bits))
+    assert_reads_as(path, levels, (0, 2**bits - 1))
+    if bits == 16:
+        assert_reads_as(path, levels)
+    else:
+        with pytest.raises(bicam.BicamError, match=f"ambiguous.*to {values.max()}.*--value-range"):
+            read_photo(path)
+
+
+@pytest.mark.parametrize("bits", [10, 12])
+@pytest.mark.parametrize(
+    ("write", "levels"),
+    [
+        (write_png, GREY),
+        (write_png, COLOUR),
+        (lambda path, values, bits: write_png(path, values << 16 - bits, bits), GREY),
+        (lambda path, values, bits: write_with_maximum(path, values, 2**bits - 1), GREY),
+        (write_netpbm, GREY),
+        (write_netpbm, COLOUR),
+        (write_jpeg2000, GREY),
+    ],
+)
+def test_the_declared_depth_is_used(write, levels, bits, tmp_path):
+    write(path := tmp_path / "x", at_depth(levels, bits), bits)
+    assert_reads_as(path, levels)
+
+
+def test_bits_per_sample_is_the_declared_depth(tmp_path):
+    write_packed(tmp_path / "x", at_depth(GREY, 12), 12)
+    assert_reads_as(tmp_path / "x", GREY)
+
+
+def test_the_brightest_pixel_is_no_declared_depth(tmp_path):
+    values = at_depth(GREY, 16)
+    write_with_maximum(tmp_path / "x", values, int(values.max()))
+    assert_reads_as(tmp_path / "x", GREY)
+
+
+def test_a_hot_pixel_does_not_hide_an_ambiguous_range():
+    values = at_depth(GREY, 12)
+    values[0, 0] = 65535
+    with pytest.raises(bicam.BicamError, match="ambiguous"):
+        read_photo(values)
+
+
+def test_an_open_file_keeps_its_declared_depth(tmp_path):
+    write_png(tmp_path / "x", at_depth(COLOUR, 12), 12)
+    assert_reads_as(Image.open(tmp_path / "x"), COLOUR)
+
+
+@pytest.mark.parametrize("levels", [GREY, COLOUR], ids=["grey", "colour"])
+def test_16_bit_alpha(levels, tmp_path):
+    write_png(tmp_path / "x", at_depth(stacked := np.dstack([levels, GREY[::-1]]), 16))
+    image = Image.fromarray(stacked).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "red"), image).convert("RGB")
+    assert np.array_equal(read_photo(tmp_path / "x", None, (255, 0, 0)), expected)
+
+
+@given(st.integers(-3000, 3000), st.integers(256, 9000), st.sampled_from(["i2", "i4", "f4", "f8"]))
+def test_a_value_range_is_a_window(low, width, kind):
+    values = (low + (GREY * 2.0 - 100) * width / 255).round().astype(kind)
+    assert_reads_as(values, (GREY * 2.0 - 100).clip(0, 255), (low, low + width))
+
+
+def test_the_value_range_flag_reaches_the_photo(command, tmp_path, model):
+    write_png(tmp_path / "xray.png", at_depth(GREY, 12))
+    status, _, errors = command("explain", "xray.png")
+    assert (status, "ambiguous" in errors) == (1, True)
+    assert command("explain", "xray.png", "--value-range", "0,4095", "-o", "x.safetensors")[0] == 0
+    assert_same(bicam.Explanation.load("x.safetensors").logits, model.predict(GREY), 0.02)
+
+
+PLANAR = {"photometric": "rgb", "planarconfig": "separate"}
+
+
+@pytest.mark.parametrize("saving", [{}, {"compression": "zlib", "byteorder": ">", "tile": (16, 16)}])
+@pytest.mark.parametrize(
+    ("values", "options", "levels"),
+    [
+        (255 - GREY, {"photometric": "miniswhite"}, GREY),
+        (~at_depth(GREY, 16), {"photometric": "miniswhite"}, GREY),
+        (COLOUR.transpose(2, 0, 1), PLANAR, COLOUR),
+        (at_depth(COLOUR, 16).transpose(2, 0, 1), PLANAR, COLOUR),
+        ((GREY / 255).astype("f2"), {}, GREY),
+        (COLOUR / 255, {"photometric": "rgb"}, COLOUR),
+        ((at_depth(GREY, 16) - 32768.0).astype("i2"), {}, GREY),
+        ((GREY - 128.0).astype("i1"), {}, GREY),
+        (np.rot90(at_depth(GREY, 16)), {"extratags": [(274, "H", 1, 6)]}, GREY),
+    ],
+)
+def test_a_tiff_is_read_by_value(values, options, levels, saving, tmp_path):
+    tifffile.imwrite(tmp_path / "x.tif", values, **options, **saving)
+    assert_reads_as(tmp_path / "x.tif", levels)
+
+
+@pytest.mark.parametrize("compression", ["tiff_lzw", "packbits"])
+@pytest.mark.parametrize("values", [GREY, at_depth(GREY, 16), GREY / np.float32(255)])
+def test_a_tiff_that_needs_another_codec(values, compression, tmp_path):
+    Image.fromarray(values).save(tmp_path / "x.tif", compression=compression)
+    assert_reads_as(tmp_path / "x.tif", GREY)
+    with tifffile.TiffFile(tmp_path / "x.tif", mode="r+b") as tiff:
+        tiff.pages[0].tags["PhotometricInterpretation"].overwrite(0)
+    assert_reads_as(tmp_path / "x.tif", 255 - GREY)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "cause"),
+    [
+        (GREY.astype("i2") * 16 - 1024, {}, "ambiguous.*int16"),
+        (GREY * np.float32(3), {}, "ambiguous.*float32"),
+        (GREY * np.float32("nan"), {}, "NaN"),
+        (np.stack([GREY] * 5), {}, "stack of 5 pages"),
+        (np.stack([GREY] * 5), {"metadata": None}, "stack of 5 pages"),
+        (np.stack([GREY] * 5), {"imagej": True, "truncate": True}, "stack of 5 pages"),
+        (np.stack([GREY] * 5), {"volumetric": True, "tile": (16, 16)}, "stack of 5 pages"),
+        (np.dstack([GREY] * 5), {"planarconfig": "contig"}, "5 channels"),
+    ],
+)
+def test_a_tiff_is_refused_with_the_cause(values, options, cause, tmp_path):
+    tifffile.imwrite(tmp_path / "x.tif", values, photometric="minisblack", **options)
+    with pytest.raises(bicam.BicamError, match=rf"x\.tif.*{cause}"):
+        read_photo(tmp_path / "x.tif")
+
+
+@pytest.mark.parametrize("steps", [(1, 2, 4), (4, 1)], ids=["pyramid", "thumbnail first"])
+def test_smaller_copies_are_no_stack(steps, tmp_path):
+    with tifffile.TiffWriter(tmp_path / "x.tif") as tiff:
+        for step in steps:
+            tiff.write(COLOUR[::step, ::step], metadata=None)
+    assert_reads_as(tmp_path / "x.tif", COLOUR)
+
+
+def exif_with(*entries):
+    """Orientation 6, then entries of a tag, a type, a count and four bytes."""
+    entries = [(274, 3, 1, b"\6"), *entries]
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + table + bytes(4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("exif", "turns"),
+    [
+        (exif_with((282, 2, 3, b"72")), -1),  # A resolution as text.
+        (exif_with((34665, 4, 1, b"\xff\xff")), -1),  # A pointer past the end.
+        (b"Exif\0\0nonsense", 0),
+    ],
+)
+def test_a_bad_exif_tag_refuses_neither_a_photo_nor_its_boxes(exif, turns, kind, tmp_path):
+    (case,) = cases_of(open_dataset(make_imagenet(tmp_path)), slice(1))
+    path, boxes = case.samples[0].path, np.asarray(case.regions())
+    noise_photo().save(path, kind, exif=exif)
+    assert np.array_equal(read_photo(path), np.rot90(Image.open(path), turns))
+    assert np.array_equal(case.regions(), np.rot90(boxes, turns))
+
+
+def test_boxes_fit_a_tiff_that_pillow_cannot_open(tmp_path):
+    (case,) = cases_of(open_dataset(make_imagenet(tmp_path)), slice(1))
+    boxes = np.asarray(case.regions())
+    tifffile.imwrite(case.samples[0].path, COLOUR / 255, photometric="rgb")
+    assert np.array_equal(case.regions(), boxes)
 
 
 def test_transparency_goes_on_the_background(tmp_path):

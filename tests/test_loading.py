@@ -7,9 +7,7 @@ import transformers as tf
 import zoo
 from conftest import noise_photo
 from safetensors.torch import save_file
-from torchvision import transforms as T
 from torchvision.models import ViT_B_16_Weights
-from torchvision.transforms import v2
 from zoo import assert_same
 
 import bicam
@@ -99,16 +97,6 @@ def test_a_timm_model_inside_transformers(tmp_path, folders):
     assert bicam.explain(tmp_path / "trained", noise_photo()).logits.shape == (1, 3)
 
 
-@pytest.mark.parametrize("mode", ["center", "squash", "border"])
-@pytest.mark.parametrize("size", [(32, 32), (32, 48)])
-def test_timms_own_transform_at_the_size_that_the_module_takes(size, mode):
-    module, photo = zoo.lively(zoo.timm_vit(img_size=size)), noise_photo(size=(70, 110))
-    module.pretrained_cfg["crop_mode"] = mode
-    settings = timm.data.resolve_model_data_config(module) | {"input_size": (3, *size)}
-    expected = module(timm.data.create_transform(**settings)(photo)[None]).detach()
-    assert_same(bicam.explain(module, photo).logits, expected)
-
-
 def test_a_processor_that_cannot_be_used_says_why(tmp_path, photo):
     module, inputs = zoo.build("hf-vit-sdpa")
     module.save_pretrained(tmp_path)
@@ -163,31 +151,6 @@ def test_remote_code_never_runs(tmp_path):
 def test_photos_are_refused_where_the_preprocessing_is_unknown(photo):
     with pytest.raises(bicam.BicamError, match=r"preprocessing .* is unknown"):
         bicam.explain(torch.nn.Sequential(zoo.timm_vit()), photo)
-
-
-@pytest.mark.parametrize("size", [(301, 250), (250, 333)])
-@pytest.mark.parametrize(
-    "pipeline",
-    [
-        T.Compose([T.Resize(40), T.CenterCrop(32), T.ToTensor(), T.Normalize([0.4], [0.2])]),
-        v2.Compose(
-            [v2.Resize((20, 30), 3), v2.Grayscale(), v2.ToImage(), v2.ToDtype(torch.float32, True)]
-        ),
-        ViT_B_16_Weights.DEFAULT.transforms(),
-        timm.data.create_transform(224, crop_pct=0.9, interpolation="bicubic"),
-        tf.BitImageProcessor(size={"shortest_edge": 41}, crop_size=32),
-    ],
-)
-def test_a_converted_pipeline_gives_the_originals_pixels(pipeline, size):
-    photo, steps = noise_photo(size=size), bicam.Preprocess.convert(pipeline)
-    expected = pipeline(photo)
-    expected = expected if torch.is_tensor(expected) else expected["pixel_values"][0]
-    assert_same(steps.normalise(steps.pixels(photo)[0]), expected, 0.02)
-
-
-def test_a_random_pipeline_is_refused():
-    with pytest.raises(bicam.BicamError, match="RandomResizedCrop"):
-        bicam.Preprocess.convert(T.Compose([T.RandomResizedCrop(32), T.ToTensor()]))
 
 
 def test_a_label_file_as_windows_saves_it(tmp_path):

@@ -26,7 +26,7 @@ from bicam.images.pipelines import (
 from bicam.images.preprocess import ALWAYS_PLAUSIBLE, ROUNDED, STEPS, Preprocess, magnitude
 from bicam.images.reading import Colour
 
-SAME = 0.05  # The mean difference between two libraries' 8-bit resizing, in levels of 255.
+SAME = 0.001  # The mean difference that float arithmetic explains, in levels of 255.
 _FILTERS = ("bicubic", "bilinear", "lanczos", "nearest", "box", "hamming")
 
 
@@ -36,8 +36,8 @@ class Trial(NamedTuple):
 
 
 def convert(source: Any) -> Preprocess:
-    """A library's steps give way to an equal `Preprocess`. The user's own code always runs,
-    since no probe can show all that it does.
+    """A library's steps give way to a `Preprocess` that gives the same pixels. The user's own
+    code always runs, since no probe can show all that it does.
     """
     pipeline = _runnable(getattr(source, "image_processor", source))
     trials = _trials(pipeline, probes.photos())
@@ -49,13 +49,16 @@ def convert(source: Any) -> Preprocess:
     rough = replace(rough, background=_background(pipeline, rough))
     if rough.background:
         trials += _trials(pipeline, [probes.noise(*probes.SIZES[2], bands=4)])
+    own_code = not all(map(library_of, steps_of(pipeline.source)))
+    if own_code:
+        trials += _trials(pipeline, probes.framed(trials[0].photo))
     plain, error = _nearest_plain(pipeline, rough, trials)
-    if error <= SAME and all(map(library_of, steps_of(pipeline.source))):
+    if error <= SAME and not own_code:
         return plain
     measured = {name: getattr(plain, name) for name in STEPS}
     pipeline = replace(pipeline, measured=measured, converts=error <= ROUNDED)
     if not pipeline.converts:
-        pipeline = replace(pipeline, locate=choose_locator(pipeline))
+        pipeline = replace(pipeline, locate=choose_locator(pipeline, min(shape)))
     return replace(plain, pipeline=pipeline)
 
 
@@ -153,9 +156,8 @@ def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
     """
     if all(library_of(step) not in (None, "transformers") for step in steps_of(pipeline.source)):
         return None
-    size = probes.SIZES[0][::-1]
     with suppress(BicamError):
-        dark, light = (pipeline(Image.new("RGBA", size, (v, v, v, 0))) for v in (0, 255))
+        dark, light = (pipeline(probes.cut_out(hidden)) for hidden in (0, 255))
         if len(dark) == len(rough.mean) and torch.equal(dark, light):
             centre = rough.restore(dark)[:, dark.shape[1] // 2, dark.shape[2] // 2]
             red, green, blue = (centre * 255).round().clamp(0, 255).int().expand(3).tolist()
@@ -167,14 +169,13 @@ def _nearest_plain(
     pipeline: Pipeline, rough: Preprocess, trials: list[Trial]
 ) -> tuple[Preprocess, float]:
     """The resize and centre crop that it amounts to, and their `_difference`; or else `rough`."""
-    photo, output = trials[0]
-    rows, cols = output.shape[1:]
-    if view := by_ramps(pipeline, photo.height, photo.width):
-        height = round(rows * photo.height / view.height)
-        width = round(cols * photo.width / view.width)
+    rows, cols = pipeline(probes.noise(*probes.LARGE)).shape[1:]
+    tall, wide = probes.LARGE
+    if view := by_ramps(pipeline, tall, wide):
+        height, width = round(rows * tall / view.height), round(cols * wide / view.width)
         crop = None if isinstance(rough.size, int) else rough.size
         with suppress(BicamError):  # Padding looks like a crop that is larger than the size.
-            if abs(width - height * photo.width / photo.height) < 1.5:
+            if abs(width - height * wide / tall) < 1.5:
                 guess = replace(rough, size=height, crop=crop)
                 trials = _trials(pipeline, [_awkward(guess)]) + trials
             else:

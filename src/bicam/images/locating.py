@@ -52,9 +52,10 @@ def by_edges(run: Run, height: int, width: int) -> Box | None:
     return None
 
 
-def choose_locator(run: Run) -> Locator:
-    """The one whose views show what the pipeline gives."""
-    wide, tall = (probes.blobs(*size) for size in probes.SIZES[:2])
+def choose_locator(run: Run, side: int) -> Locator:
+    """The one whose views show what the pipeline gives, in an output of this shorter side."""
+    across = min(max(side // 8, 9), 28)  # Fine enough to outlast a filter that keeps only detail.
+    wide, tall = (probes.blobs(*size, across) for size in probes.SIZES[:2])
     scores: dict[Locator, float] = {}
     for locate in (by_ramps, by_edges):
         scores[locate] = min(_likeness(run, locate, photo) for photo in (wide, tall))
@@ -62,8 +63,8 @@ def choose_locator(run: Run) -> Locator:
             break
     best = max(scores, key=lambda locate: scores[locate])
     if scores[best] < 0.9:
-        cause = "flips, turns, warps or rearranges the photo"
-    elif any(_likeness(run, best, probes.framed(wide, c)) < 0.85 for c in ("black", "white")):
+        cause = "flips, turns or warps the photo, or changes it beyond recognition"
+    elif any(_likeness(run, best, photo) < 0.5 for photo in probes.framed(wide)):
         cause = "crops by the photo's content"
     else:
         return best

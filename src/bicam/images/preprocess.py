@@ -84,10 +84,12 @@ class Preprocess:
                     )
 
     def __str__(self) -> str:
-        text = f"{self.pipeline.name} (run as it is)" if self.pipeline else self._described()
-        return text + (
-            ", values {:g} to {:g}".format(*self.value_range) if self.value_range else ""
-        )
+        parts = [f"{self.pipeline.name} (run as it is)"] if self.pipeline else []
+        if not self.pipeline or self.pipeline.converts:
+            parts.append(self._described())
+        if self.value_range:
+            parts.append("values {:g} to {:g}".format(*self.value_range))
+        return ", ".join(parts)
 
     def _described(self) -> str:
         size = self.size
