@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from conftest import noise_photo, save_photo
 from hypothesis import given
 from hypothesis import strategies as st
+from imagecodecs import jpeg2k_encode
 from layouts import make_imagenet
 from PIL import Image, ImageOps
 from zoo import assert_same
@@ -79,10 +80,7 @@ def write_netpbm(path, values, bits):
 
 
 def write_jpeg2000(path, values, bits):
-    """Pillow writes 16 bits. Values are stored less half their range, so the header can change."""
-    Image.fromarray(values + np.uint16(2**15 - 2 ** (bits - 1))).save(path, "JPEG2000", no_jp2=True)
-    content = path.read_bytes()
-    path.write_bytes(content[:42] + bytes([bits - 1]) + content[43:])
+    path.write_bytes(jpeg2k_encode(values, level=0, bitspersample=bits))
 
 
 def write_with_maximum(path, values, maximum):
@@ -110,19 +108,16 @@ def test_a_16_bit_file_is_scaled_or_asks_for_its_range(bits, write, levels, tmp_
         (write_png, COLOUR),
         (lambda path, values, bits: write_png(path, values << 16 - bits, bits), GREY),
         (lambda path, values, bits: write_with_maximum(path, values, 2**bits - 1), GREY),
+        (write_packed, GREY),
         (write_netpbm, GREY),
         (write_netpbm, COLOUR),
         (write_jpeg2000, GREY),
+        (write_jpeg2000, COLOUR),
     ],
 )
 def test_the_declared_depth_is_used(write, levels, bits, tmp_path):
     write(path := tmp_path / "x", at_depth(levels, bits), bits)
     assert_reads_as(path, levels)
-
-
-def test_bits_per_sample_is_the_declared_depth(tmp_path):
-    write_packed(tmp_path / "x", at_depth(GREY, 12), 12)
-    assert_reads_as(tmp_path / "x", GREY)
 
 
 def test_the_brightest_pixel_is_no_declared_depth(tmp_path):
@@ -136,6 +131,22 @@ def test_a_hot_pixel_does_not_hide_an_ambiguous_range():
     values[0, 0] = 65535
     with pytest.raises(bicam.BicamError, match="ambiguous"):
         read_photo(values)
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_transparent_level_in_16_bits(opened, tmp_path):
+    values = at_depth(GREY, 16)
+    Image.fromarray(values).save(path := tmp_path / "x.png", transparency=int(values[0, 0]))
+    found = read_photo(Image.open(path).copy() if opened else path, None, (255, 255, 255))
+    assert np.array_equal(found.getchannel(0), np.where(values == values[0, 0], 255, GREY))
+
+
+@pytest.mark.parametrize("write", [write_png, write_netpbm, write_jpeg2000, write_packed])
+def test_a_truncated_deep_file_is_named(write, tmp_path):
+    write(path := tmp_path / "cut", at_depth(GREY, 12), 12)
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(bicam.BicamError, match=r"cannot read .*cut"):
+        read_photo(path)
 
 
 def test_an_open_file_keeps_its_declared_depth(tmp_path):
@@ -168,7 +179,7 @@ def test_the_value_range_flag_reaches_the_photo(command, tmp_path, model):
 PLANAR = {"photometric": "rgb", "planarconfig": "separate"}
 
 
-@pytest.mark.parametrize("saving", [{}, {"compression": "zlib", "byteorder": ">", "tile": (16, 16)}])
+@pytest.mark.parametrize("saving", [{}, {"compression": "lzw", "byteorder": ">", "tile": (16, 16)}])
 @pytest.mark.parametrize(
     ("values", "options", "levels"),
     [
@@ -190,7 +201,7 @@ def test_a_tiff_is_read_by_value(values, options, levels, saving, tmp_path):
 
 @pytest.mark.parametrize("compression", ["tiff_lzw", "packbits"])
 @pytest.mark.parametrize("values", [GREY, at_depth(GREY, 16), GREY / np.float32(255)])
-def test_a_tiff_that_needs_another_codec(values, compression, tmp_path):
+def test_a_tiff_that_libtiff_compressed(values, compression, tmp_path):
     Image.fromarray(values).save(tmp_path / "x.tif", compression=compression)
     assert_reads_as(tmp_path / "x.tif", GREY)
     with tifffile.TiffFile(tmp_path / "x.tif", mode="r+b") as tiff:

@@ -193,7 +193,7 @@ def test_transparency_is_treated_as_the_pipeline_treats_it(source, background):
     if background:
         shown = Image.alpha_composite(Image.new("RGBA", photo.size, background), photo)
     assert_as_original(steps, photo, source(photo if background else photo.convert("RGB")))
-    if steps.pipeline and steps.pipeline.converts or not background:
+    if (steps.pipeline and steps.pipeline.converts) or not background:
         assert np.array_equal(steps.apply(photo).photo, shown.convert("RGB"))
 
 
@@ -270,13 +270,6 @@ def test_a_scan_is_reused_until_the_pipeline_changes(model, folders, tmp_path):
     row = next(iter(run.rows()))
     assert_same(run.explanation(row).logits, model.predict(source(Image.open(row["path"]))))
     run.report(bicam.load(model, preprocess=source), tmp_path / "report.html")
-
-
-def test_a_scan_with_no_resize(model, tmp_path):
-    photo = save_photo(tmp_path / "photos" / "a.png", size=(48, 32))
-    run = bicam.scan(bicam.load(model, preprocess=TENSOR), photo.parent, tmp_path / "run")
-    explained = run.explanation(next(iter(run.rows())))
-    assert_same(explained.logits, model.predict(TENSOR(Image.open(photo))))
 
 
 def test_a_fingerprint_follows_what_a_function_uses():

@@ -1,8 +1,7 @@
-"""A file's pixels through Pillow, with the bits and the declared depth that Pillow drops."""
+"""A file's pixels: through Pillow, or by value where they have more than 8 bits."""
 
 import re
 import struct
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +17,7 @@ from bicam.images.levels import Samples
 
 MAX_PIXELS = 250_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "HEIF", "AVIF", "PPM", "JPEG2000")
+_PNG_DEPTH = 24  # The byte that holds it.
 
 register_heif_opener()
 _limit_lock = threading.Lock()
@@ -47,25 +47,12 @@ def check_size(width: int, height: int, name: PathLike) -> None:
 
 def decode(file: IO[bytes], name: PathLike, page: int = 0) -> Decoded:
     image = _open(file, name, page)
-    layout = _layout(image)
-    if image.format == "PPM" and (white := _netpbm_white(image)) > 255:
-        return Decoded(Samples(_netpbm_values(image, file), white if white < 65535 else None))
-    pixels, orientation = from_pillow(_loaded(image))
-    if image.format == "JPEG2000" and (bits := _jpeg2000_bits(file)) > 8:
-        return Decoded(
-            _jpeg2000_samples(np.atleast_3d(np.asarray(image)), min(bits, 16)), orientation
-        )
-    if layout == "LA;16B":
-        pixels = Samples(np.asarray(_loaded(_open(file, name, page), "RGBA")).view(">u2"))
-    elif re.fullmatch("RGB[AX]?;16[BLN]", layout):
-        # Pillow keeps each value's high byte. Read in the other byte order, it keeps the low one.
-        order = sys.byteorder[0].upper() if layout[-1] == "N" else layout[-1]
-        swapped = layout[:-1] + ("L" if order == "B" else "B")
-        low = np.asarray(_loaded(_open(file, name, page), swapped))
-        pixels = _keyed(np.asarray(image).astype(np.uint16) << 8 | low, image)
-    if image.format == "PNG" and isinstance(pixels, Samples):
-        pixels = pixels._replace(white=_png_white(file, pixels.values))
-    return Decoded(pixels, orientation)
+    if samples := _deep_samples(image, file):
+        return Decoded(samples, _orientation(image))
+    large = image.width * image.height > MAX_PIXELS // 4
+    with _without_pillows_limit() if large else nullcontext():
+        image.load()
+    return from_pillow(image)
 
 
 def header(file: IO[bytes], name: PathLike) -> Header:
@@ -107,22 +94,26 @@ def _open(file: IO[bytes], name: PathLike, page: int) -> Any:
     return image
 
 
-def _layout(image: Any) -> str:
-    """What Pillow calls the raw mode: how the decoder's bytes are unpacked into pixels."""
-    arguments = image.tile[0].args if image.format in ("PNG", "TIFF") else ""
-    return arguments if isinstance(arguments, str) else arguments[0]
+def _deep_samples(image: Any, file: IO[bytes]) -> Samples | None:
+    """The stored values of a file of more than 8 bits, which Pillow would shift or cut to 8."""
+    if image.format == "PPM" and (white := _netpbm_white(image)) > 255:
+        return Samples(_netpbm_values(image, file), white if white < 65535 else None)
+    if image.format == "PNG" and _read(file, _PNG_DEPTH, 1)[0] == 16:
+        from imagecodecs import png_decode
+
+        values = np.atleast_3d(png_decode(_read(file)))
+        return Samples(values, _png_white(file, values))
+    if image.format == "JPEG2000" and (bits := _jpeg2000_bits(_read(file))) > 8:
+        from imagecodecs import jpeg2k_decode
+
+        values = np.atleast_3d(jpeg2k_decode(_read(file)))
+        return Samples(values, 2**bits - 1 if bits < 16 and values.dtype.kind == "u" else None)
+    return None
 
 
-def _loaded(image: Any, layout: str | None = None) -> Any:
-    if layout:
-        image.tile = [
-            tile._replace(args=layout if isinstance(tile.args, str) else (layout, *tile.args[1:]))
-            for tile in image.tile
-        ]
-    large = image.width * image.height > MAX_PIXELS // 4
-    with _without_pillows_limit() if large else nullcontext():
-        image.load()
-    return image
+def _read(file: IO[bytes], start: int = 0, length: int = -1) -> bytes:
+    file.seek(start)
+    return file.read(length)
 
 
 def _keyed(values: np.ndarray, image: Image.Image) -> Samples:
@@ -137,8 +128,7 @@ def _png_white(file: IO[bytes], values: np.ndarray) -> int | None:
     """By the sBIT chunk. The standard scales such values up to 16 bits; not every writer does."""
     start = 8
     while True:
-        file.seek(start)
-        length, kind, bits = struct.unpack(">I4sB", file.read(9))
+        length, kind, bits = struct.unpack(">I4sB", _read(file, start, 9))
         if kind == b"IDAT":
             return None
         if kind == b"sBIT" and 0 < bits < 16:
@@ -163,17 +153,6 @@ def _netpbm_values(image: Any, file: IO[bytes]) -> np.ndarray:
     return values.reshape(shape)
 
 
-def _jpeg2000_bits(file: IO[bytes]) -> int:
+def _jpeg2000_bits(content: bytes) -> int:
     """The first component's precision, from the SIZ segment that opens the codestream."""
-    file.seek(0)
-    content = file.read()
     return (content[content.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1
-
-
-def _jpeg2000_samples(values: np.ndarray, bits: int) -> Samples:
-    """Pillow shifts grey values up to 16 bits, and all others down to 8."""
-    white = 2**bits - 1
-    declared = white if bits < 16 else None
-    if values.dtype != np.uint8:
-        return Samples(values >> (16 - bits), declared)
-    return Samples((values * (white / 255)).round().astype(np.uint16), declared, step=white // 255)

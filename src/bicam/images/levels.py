@@ -20,7 +20,6 @@ class Samples(NamedTuple):
     values: np.ndarray
     white: int | None = None  # As the file declares it.
     white_is_zero: bool = False
-    step: int = 1  # Above 1 where the decoder lost the low bits.
 
 
 def fits_bytes(value_range: ValueRange | None) -> bool:
@@ -36,11 +35,6 @@ def brightness(samples: Samples, value_range: ValueRange | None, name: PathLike)
     if colour.dtype == np.uint8 and not fits_bytes(value_range):
         value_range = (0, 255)
     low, high = value_range or _own_range(colour, samples.white, name)
-    if samples.step > 1 and high - low < 127 * samples.step:
-        raise BicamError(
-            f"only the top 8 bits of {name} can be decoded, too few for the range {low:g} to "
-            f"{high:g}: save it as PNG or as an uncompressed TIFF"
-        )
     exact = colour.astype(np.result_type(colour.dtype, np.float32))
     scaled = ((exact - low) / (high - low)).clip(0, 1).astype(np.float32, copy=False)
     return 1 - scaled if samples.white_is_zero else scaled

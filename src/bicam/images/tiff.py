@@ -1,20 +1,17 @@
 """TIFF files. tifffile reads the structure and scientific values; Pillow reads the rest."""
 
 import math
-from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
-from bicam.errors import BicamError, first_line
+from bicam.errors import BicamError
 from bicam.files import PathLike
 from bicam.images.decoding import Decoded, Header, check_size, decode
 from bicam.images.levels import Samples
 
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # PhotometricInterpretation.
-_PLANAR = 2  # PlanarConfiguration.
 
 
 def is_tiff(file: IO[bytes]) -> bool:
@@ -36,14 +33,9 @@ def decode_tiff(file: IO[bytes], name: PathLike) -> Decoded:
             raise BicamError(
                 f"{name} has {page.samplesperpixel} channels that are not RGB: save one, or RGB"
             )
-        if not by_value or page.bitspersample < 8 or (page.bitspersample == 8 and has_alpha):
+        if not by_value or page.bitspersample < 8 or (page.dtype == np.uint8 and has_alpha):
             return decode(file, name, page.index)
-        try:
-            values = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples]
-        except (ValueError, ImportError, NotImplementedError) as error:  # Such as a missing codec.
-            with suppress(UnidentifiedImageError):
-                return _through_pillow(file, name, page)
-            raise BicamError(f"cannot read {name}: {first_line(error)}") from error
+        values = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples]
         values = np.dstack(list(values))[..., : colours + has_alpha]
         return Decoded(_described(values, page), page.tags.valueof("Orientation", 1))
 
@@ -84,17 +76,3 @@ def _described(values: np.ndarray, page: Any) -> Samples:
         most, limit = max(1, values[..., 0].max()), np.iinfo(values.dtype).max
         white = next((value for value in depths if most <= value < limit), None)
     return Samples(values, white, page.photometric == _WHITE_IS_ZERO)
-
-
-def _through_pillow(file: IO[bytes], name: PathLike, page: Any) -> Decoded:
-    """Pillow decodes LZW, JPEG and packed bits, but knows little of what deep values mean."""
-    pixels, orientation = decode(file, name, page.index)
-    if isinstance(pixels, Image.Image):
-        if page.dtype != np.int8:
-            return Decoded(pixels, orientation)
-        pixels = Samples(np.atleast_3d(np.asarray(pixels)))
-    values = pixels.values.astype(page.dtype)
-    if page.parent.byteorder == ">" and page.dtype.kind != "u":
-        values = values.byteswap()  # libtiff has swapped these already, and Pillow does so again.
-    coarse = page.planarconfig == _PLANAR and page.samplesperpixel > 1
-    return Decoded(_described(values, page)._replace(step=257 if coarse else 1), orientation)
