@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bicam.batching import in_batches
 from bicam.errors import failing_as
-from bicam.images import Inputs
+from bicam.images import Inputs, Preprocess
 from bicam.models.model import Model
 from bicam.models.readout import Readout
 
@@ -52,7 +52,7 @@ def same_model(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> bool:
     return (
         "behaviour" in stored
         and stored["weights"] == identity["weights"]
-        and stored["preprocess"] == identity["preprocess"]
+        and _same_preprocess(stored["preprocess"], identity["preprocess"])
         and _same_behaviour(stored["behaviour"], identity["behaviour"])
     )
 
@@ -69,6 +69,13 @@ def mismatch(stored: Mapping[str, Any], model: Model) -> str | None:
         if not _same_behaviour(behaviour, now):
             return "another model, which has the same weights but gives other outputs"
     return None
+
+
+def _same_preprocess(stored: dict[str, Any] | None, current: dict[str, Any] | None) -> bool:
+    """Exactly, as reusing a row needs. Fields that were not stored take their defaults."""
+    if stored and "pipeline" not in stored:
+        stored = Preprocess.from_stored(stored).stored()
+    return stored == current
 
 
 def _behaviour(
