@@ -23,11 +23,10 @@ from bicam.images.pipelines import (
     name_of,
     steps_of,
 )
-from bicam.images.preprocess import STEPS, Preprocess
+from bicam.images.preprocess import ALWAYS_PLAUSIBLE, ROUNDED, STEPS, Preprocess, magnitude
 from bicam.images.reading import Colour
 
-# The mean difference in levels of 255: between two libraries' 8-bit resizing, and from rounding.
-SAME, ROUNDED = 0.05, 0.5
+SAME = 0.001  # The mean difference that float arithmetic explains, in levels of 255.
 _FILTERS = ("bicubic", "bilinear", "lanczos", "nearest", "box", "hamming")
 
 
@@ -37,8 +36,8 @@ class Trial(NamedTuple):
 
 
 def convert(source: Any) -> Preprocess:
-    """A library's steps give way to an equal `Preprocess`. The user's own code always runs,
-    since no probe can show all that it does.
+    """A library's steps give way to a `Preprocess` that gives the same pixels. The user's own
+    code always runs, since no probe can show all that it does.
     """
     pipeline = _runnable(getattr(source, "image_processor", source))
     trials = _trials(pipeline, probes.photos())
@@ -50,17 +49,20 @@ def convert(source: Any) -> Preprocess:
     rough = replace(rough, background=_background(pipeline, rough))
     if rough.background:
         trials += _trials(pipeline, [probes.noise(*probes.SIZES[2], bands=4)])
+    own_code = not all(map(library_of, steps_of(pipeline.source)))
+    if own_code:
+        trials += _trials(pipeline, probes.framed(trials[0].photo))
     plain, error = _nearest_plain(pipeline, rough, trials)
-    if error <= SAME and all(map(library_of, steps_of(pipeline.source))):
+    if error <= SAME and not own_code:
         return plain
     measured = {name: getattr(plain, name) for name in STEPS}
-    pipeline = replace(
-        pipeline, locate=choose_locator(pipeline), measured=measured, converts=error <= ROUNDED
-    )
+    pipeline = replace(pipeline, measured=measured, converts=error <= ROUNDED)
+    if not pipeline.converts:
+        pipeline = replace(pipeline, locate=choose_locator(pipeline, min(shape)))
     return replace(plain, pipeline=pipeline)
 
 
-def difference(steps: Preprocess, trials: list[Trial]) -> float:
+def _difference(steps: Preprocess, trials: list[Trial]) -> float:
     """The largest mean difference from a trial, in levels; infinite if any pixel is far off."""
     worst = 0.0
     for photo, output in trials:
@@ -79,12 +81,24 @@ def _runnable(source: Any) -> Pipeline:
     if not callable(source):
         raise BicamError(f"cannot use {type(source).__name__} as preprocess: {INSTEAD}")
     on_images = Pipeline(source, ", ".join(map(name_of, steps_of(source))))
-    photo = probes.noise(*probes.SIZES[0])
-    for feed in (on_images.feed, as_bytes, as_floats):
+    on_bytes, on_floats = (replace(on_images, feed=feed) for feed in (as_bytes, as_floats))
+
+    def reach(pipeline: Pipeline) -> float | None:
         with suppress(BicamError):
-            if isinstance((pipeline := replace(on_images, feed=feed)).output(photo), Tensor):
-                return pipeline
-    return on_images  # Running it says what is wrong.
+            return magnitude(pipeline(probes.noise(*probes.SIZES[0])))
+        return None
+
+    if reach(on_images) is not None:
+        return on_images
+    from_bytes, from_floats = reach(on_bytes), reach(on_floats)
+    if from_bytes is None:
+        return on_images if from_floats is None else on_floats  # Running it says what is wrong.
+    if from_floats is not None and from_bytes > max(ALWAYS_PLAUSIBLE, 2 * from_floats):
+        raise BicamError(
+            f"cannot tell whether the pipeline ({on_images.name}) takes values up to 1 or up to "
+            "255: start it with ToTensor() or PILToTensor()"
+        )
+    return on_bytes
 
 
 def _trials(pipeline: Pipeline, photos: list[Image.Image]) -> list[Trial]:
@@ -129,7 +143,10 @@ def _normalisation(pipeline: Pipeline, trial: Trial) -> tuple[Any, Any]:
         if np.isfinite(high - low).all() and (high - low > 1e-3).all():
             mean, std = -low / (high - low), 1 / (high - low)
             return [float(f"{v:.6g}") + 0.0 for v in mean], [float(f"{v:.6g}") for v in std]
-    raise BicamError("preprocess gives the same values whatever the photo")
+    raise BicamError(
+        "preprocess gives almost the same values whatever the photo: it gets photos in 8-bit RGB, "
+        "so leave the scaling of deeper ones to value_range"
+    )
 
 
 def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
@@ -139,9 +156,8 @@ def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
     """
     if all(library_of(step) not in (None, "transformers") for step in steps_of(pipeline.source)):
         return None
-    size = probes.SIZES[0][::-1]
     with suppress(BicamError):
-        dark, light = (pipeline(Image.new("RGBA", size, (v, v, v, 0))) for v in (0, 255))
+        dark, light = (pipeline(probes.cut_out(hidden)) for hidden in (0, 255))
         if len(dark) == len(rough.mean) and torch.equal(dark, light):
             centre = rough.restore(dark)[:, dark.shape[1] // 2, dark.shape[2] // 2]
             red, green, blue = (centre * 255).round().clamp(0, 255).int().expand(3).tolist()
@@ -152,15 +168,14 @@ def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
 def _nearest_plain(
     pipeline: Pipeline, rough: Preprocess, trials: list[Trial]
 ) -> tuple[Preprocess, float]:
-    """The resize and centre crop that it amounts to, and their `difference`; or else `rough`."""
-    photo, output = trials[0]
-    rows, cols = output.shape[1:]
-    if view := by_ramps(pipeline, photo.height, photo.width):
-        height = round(rows * photo.height / view.height)
-        width = round(cols * photo.width / view.width)
+    """The resize and centre crop that it amounts to, and their `_difference`; or else `rough`."""
+    rows, cols = pipeline(probes.noise(*probes.LARGE)).shape[1:]
+    tall, wide = probes.LARGE
+    if view := by_ramps(pipeline, tall, wide):
+        height, width = round(rows * tall / view.height), round(cols * wide / view.width)
         crop = None if isinstance(rough.size, int) else rough.size
         with suppress(BicamError):  # Padding looks like a crop that is larger than the size.
-            if abs(width - height * photo.width / photo.height) < 1.5:
+            if abs(width - height * wide / tall) < 1.5:
                 guess = replace(rough, size=height, crop=crop)
                 trials = _trials(pipeline, [_awkward(guess)]) + trials
             else:
@@ -168,7 +183,7 @@ def _nearest_plain(
                 guess = replace(rough, size=size, crop=None if crop == size else crop)
             for name, floor in product(_FILTERS, (False, True) if guess.crop else (False,)):
                 plain = replace(guess, interpolation=name, floor_crop=floor)
-                if (error := difference(plain, trials)) <= ROUNDED:
+                if (error := _difference(plain, trials)) <= ROUNDED:
                     return plain, error
     return rough, np.inf
 

@@ -62,11 +62,7 @@ def mismatch(stored: Mapping[str, Any], model: Model) -> str | None:
     if stored["weights"] != weights_digest(model):
         return "another model, or other weights or dtype"
     steps = model.known_preprocess
-    if (
-        stored["preprocess"]
-        and steps
-        and not _same_preprocess(stored["preprocess"], steps.stored())
-    ):
+    if stored["preprocess"] and steps and not steps.agrees_with(stored["preprocess"]):
         return "other preprocessing"
     if behaviour := stored.get("behaviour"):
         now, _ = _behaviour(model, behaviour["shape"], behaviour["inputs"])
@@ -75,8 +71,11 @@ def mismatch(stored: Mapping[str, Any], model: Model) -> str | None:
     return None
 
 
-def _same_preprocess(stored: dict[str, Any], current: dict[str, Any]) -> bool:
-    return Preprocess.from_stored(stored).stored() == current
+def _same_preprocess(stored: dict[str, Any] | None, current: dict[str, Any] | None) -> bool:
+    """Exactly, as reusing a row needs. Fields that were not stored take their defaults."""
+    if stored and "pipeline" not in stored:
+        stored = Preprocess.from_stored(stored).stored()
+    return stored == current
 
 
 def _behaviour(
