@@ -11,7 +11,7 @@ from bicam.datasets import cases_of, open_dataset
 
 
 def regions(case):
-    return np.asarray(case.load()[1]).transpose(2, 0, 1)
+    return np.asarray(case.regions()).transpose(2, 0, 1)
 
 
 def test_imagenet_gives_the_union_of_a_photos_boxes(tmp_path):

@@ -272,6 +272,13 @@ def test_a_scan_is_reused_until_the_pipeline_changes(model, folders, tmp_path):
     run.report(bicam.load(model, preprocess=source), tmp_path / "report.html")
 
 
+def test_a_scan_with_no_resize(model, tmp_path):
+    photo = save_photo(tmp_path / "photos" / "a.png", size=(48, 32))
+    run = bicam.scan(bicam.load(model, preprocess=TENSOR), photo.parent, tmp_path / "run")
+    explained = run.explanation(next(iter(run.rows())))
+    assert_same(explained.logits, model.predict(TENSOR(Image.open(photo))))
+
+
 def test_a_fingerprint_follows_what_a_function_uses():
     def function(**names):
         return eval("lambda photo: [band * gain for band in photo]", names)

@@ -1,7 +1,7 @@
 """A module together with what is needed to feed it and to read its output."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar, final
@@ -169,6 +169,10 @@ class Model:
         """Zeros in the shape of this image as model input or, for a photo, of a square one."""
         if isinstance(image, Tensor) and image.is_floating_point():
             return torch.zeros(image.shape)
+        steps = self.require_preprocess()
+        if steps.pipeline and not steps.pipeline.converts and isinstance(steps.size, int):
+            with suppress(BicamError):  # It may not resize, and the model may take one size only.
+                return torch.zeros_like(steps.apply(image).input)
         return self.blank_input(any_shape=True)
 
     def blank_input(self, any_shape: bool = False) -> Tensor:
