@@ -13,11 +13,11 @@ from torchvision.transforms import Normalize
 import bicam
 from bicam.adversarial.attacking import perturb
 from bicam.adversarial.attacks import margin, to_8_bit
-from bicam.images import find_images, read_photo
+from bicam.images import Inputs, find_images
 
 model = bicam.load("deit_tiny_patch16_224.fb_in1k", device="cpu")
 steps = model.require_preprocess()
-pixels = torch.stack([steps.pixels(read_photo(path))[0] for path in find_images(sys.argv[1])[:8]])
+pixels = torch.stack([steps.pixels(steps.read(path))[0] for path in find_images(sys.argv[1])[:8]])
 network = (
     torch.nn.Sequential(Normalize(steps.mean, steps.std), model.module).eval().requires_grad_(False)
 )
@@ -31,7 +31,7 @@ theirs = {
 torch.manual_seed(0)
 header("Attack", "By", "Fooled, of 8", "Mean logit margin", "Mean L2 change")
 for kind, attack in theirs.items():
-    ours = perturb(model, kind, pixels, truth, 2, None, list(range(8))) / 255
+    ours = perturb(model, kind, Inputs(pixels), truth, 2, None, list(range(8))) / 255
     for name, found in (
         ("bicam", ours),
         ("torchattacks", to_8_bit(attack(pixels / 255, labels)).detach()),

@@ -112,7 +112,8 @@ def test_the_input_is_the_originals(name):
 def test_a_resize_and_crop_converts_exactly(crop, margin, interpolation, width):
     source = compose(T.Resize(crop + margin, interpolation), T.CenterCrop(crop), TENSOR, NORMALISE)
     steps = Preprocess.convert(source)
-    assert (steps.size, steps.crop, steps.pipeline) == (crop + margin, (crop, crop), None)
+    assert (steps.size, steps.crop) == (crop + margin, (crop, crop))
+    assert (steps.pipeline is None) == (steps.interpolation != "nearest")
     assert_as_original(steps, grainy(width), source(grainy(width)))
 
 
@@ -378,3 +379,11 @@ def test_what_version_1_stored_still_matches(source, size, crop, interpolation, 
     for change in ({"interpolation": "nearest"}, {"mean": [0.49] * 3}, {"value_range": [0, 9]}):
         stored = {"weights": weights, "preprocess": steps | change}
         assert mismatch(stored, model) == "other preprocessing"
+
+
+@pytest.mark.parametrize("size", [(200, 320), (640, 320), (112, 84)])
+def test_nearest_resizing_keeps_its_librarys_ties(size):
+    processor = tf.ViTImageProcessor(size={"height": 56, "width": 56}, resample=0)
+    photo = Image.effect_noise(size, 90).convert("RGB")
+    wanted = processor(photo, return_tensors="pt")["pixel_values"][0]
+    assert_same(bicam.Preprocess.convert(processor).apply(photo).input, wanted)

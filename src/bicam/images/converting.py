@@ -53,7 +53,8 @@ def convert(source: Any) -> Preprocess:
     if own_code:
         trials += _trials(pipeline, probes.framed(trials[0].photo))
     plain, error = _nearest_plain(pipeline, rough, trials)
-    if error <= SAME and not own_code:
+    # Libraries break the ties of "nearest" differently, and only at some sizes.
+    if error <= SAME and not own_code and plain.interpolation != "nearest":
         return plain
     measured = {name: getattr(plain, name) for name in STEPS}
     pipeline = replace(pipeline, measured=measured, converts=error <= ROUNDED)

@@ -38,10 +38,14 @@ def by_ramps(run: Run, height: int, width: int) -> Box | None:
 
 
 def by_edges(run: Run, height: int, width: int) -> Box | None:
-    """A central rectangle's edges stay where they are under any change of tone."""
-    short = min(height, width)
-    for tall, wide in ((height, width), (short, short), (short / 3, short / 3)):
-        top, left = round(height / 2 - 0.3 * tall), round(width / 2 - 0.3 * wide)
+    """A central rectangle's edges stay where they are under any change of tone.
+
+    It shrinks until they are in view, and no further, since edges far apart measure best.
+    """
+    tall, wide = 0.6 * height, 0.6 * width
+    largest = 0.6 * min(height, width)  # That a centre crop of a long photo is likely to hold.
+    for _ in range(6):
+        top, left = round((height - tall) / 2), round((width - wide) / 2)
         pattern = np.zeros((height, width), np.uint8)
         pattern[top : height - top, left : width - left] = 255
         contrast = _grey(run, pattern) - _grey(run, 255 - pattern)
@@ -49,6 +53,8 @@ def by_edges(run: Run, height: int, width: int) -> Box | None:
         rows, cols = _crossings(contrast[:, col]), _crossings(contrast[row])
         if len(rows) == len(cols) == 2:
             return _box((rows, [top, height - top]), (cols, [left, width - left]), contrast.shape)
+        tall = tall if len(rows) == 2 else min(0.75 * tall, largest)
+        wide = wide if len(cols) == 2 else min(0.75 * wide, largest)
     return None
 
 
