@@ -1,9 +1,12 @@
 """Large inputs and whole commands, as Markdown tables: python benchmarks/scale.py [SECTION...]"""
 
 import copy
+import io
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
@@ -15,7 +18,8 @@ from PIL import Image
 from speed import header, megabytes, row, seconds
 
 import bicam
-from bicam.scanning.scanner import Scanning
+from bicam.cli import run
+from bicam.scanning.job import Scanning
 
 
 def jpegs(scratch: str, count: int, size: tuple[int, int] = (500, 375)) -> Path:
@@ -68,14 +72,38 @@ def resume(scratch: str, count: int = 20_000) -> None:
             copied | row | {"true_class": true} for row, true in zip(drawn, decoded, strict=True)
         ]
 
-    with mock.patch.multiple(Scanning, read=lambda _, item: item[1], process=noise):
+    with mock.patch.multiple(Scanning, read=lambda _, item: item.truth, process=noise):
         bicam.scan(model, root / "photos", root / "run")
+
+    @contextmanager
+    def timed(title: str) -> Iterator[None]:
+        start, cpu = time.perf_counter(), time.process_time()
+        yield
+        row(title, f"{time.perf_counter() - start:.1f}", f"{time.process_time() - cpu:.1f}")
+
     for title, name in (("Unchanged", "photos"), ("Moved", "moved")):
         (root / "photos").rename(root / name)
         model = copy.deepcopy(model)  # As a new process has it: not yet traced.
-        start, cpu = time.perf_counter(), time.process_time()
-        assert bicam.scan(model, root / name, root / "run").reused == count
-        row(title, f"{time.perf_counter() - start:.1f}", f"{time.process_time() - cpu:.1f}")
+        with timed(title):
+            again = bicam.scan(model, root / name, root / "run")
+        assert again.reused == count
+    with timed("Its summary"):
+        again.summary()
+
+
+def saving(scratch: str, count: int = 765) -> None:
+    header(f"`bicam explain -c all -o FILE.safetensors`, {count} photos", "File, MB", "Peak MB")
+    model = bicam.load(timm.create_model("deit_tiny_patch16_224", depth=1))
+    folder, file = jpegs(scratch, count, (224, 168)), Path(scratch, "all.safetensors")
+
+    def command(photos: Path) -> None:
+        loaded = mock.patch("bicam.cli.options.ModelFlags.load", return_value=model)
+        with loaded, redirect_stdout(io.StringIO()):
+            assert run(["explain", str(photos), "-c", "all", "-o", str(file)]) == 0
+
+    command(folder / "0.jpg")
+    peak = megabytes(partial(command, folder))
+    row("One-layer ViT, above the loaded model", f"{file.stat().st_size / 1e6:.0f}", f"{peak:.0f}")
 
 
 def models(scratch: str) -> None:
@@ -123,5 +151,5 @@ def commands(scratch: str) -> None:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        for section in sys.argv[1:] or ("scan", "resume", "models", "commands"):
+        for section in sys.argv[1:] or ("scan", "resume", "saving", "models", "commands"):
             globals()[section](scratch)

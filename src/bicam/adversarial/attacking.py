@@ -26,7 +26,7 @@ from bicam.images import (
     read_extras,
     rows_of,
 )
-from bicam.models import SINGLE_LABEL, Model, Source, load
+from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Readout, Source, load
 from bicam.tracing import differentiable
 
 if TYPE_CHECKING:
@@ -182,6 +182,8 @@ def attack_each(
         clean = Inputs(pixels, rows_of(extras, [number for number, _ in batch]))
         before, readout, _ = loaded.infer(clean.showing(preprocess.normalise(pixels)))
         readout.require_classes("an attack")
+        if readout.as_it_is:  # An attack takes one output for a binary logit.
+            readout = Readout.of(1, MULTI_LABEL, loaded.labels)
         truth = before == before.amax(1, keepdim=True)
         if readout.task != SINGLE_LABEL:
             truth |= readout.predicted(before) & (before > before.amin(1, keepdim=True))

@@ -118,12 +118,17 @@ class Detector:
         for source, features in _measured(self.model, list_images(images), **options):
             yield source, float(self.combine(features))
 
-    def score(self, images: Images, *, inputs: Extras | None = None) -> Tensor:
+    def score(
+        self, images: Images, *, inputs: Extras | None = None, batch_size: int | None = None
+    ) -> Tensor:
         """One number per image; higher is more suspicious. Clean images average 0."""
-        return torch.tensor([score for _, score in self.scored(images, inputs=inputs)])
+        scored = self.scored(images, inputs=inputs, batch_size=batch_size)
+        return torch.tensor([score for _, score in scored])
 
-    def flag(self, images: Images, *, inputs: Extras | None = None) -> Tensor:
-        return self.score(images, inputs=inputs) > self.threshold
+    def flag(
+        self, images: Images, *, inputs: Extras | None = None, batch_size: int | None = None
+    ) -> Tensor:
+        return self.score(images, inputs=inputs, batch_size=batch_size) > self.threshold
 
     def save(self, path: PathLike) -> None:
         fields = {"threshold": self.threshold, "false_alarm_rate": self.false_alarm_rate}

@@ -29,6 +29,8 @@ class Panel(NamedTuple):
     subtitle: str
     signed: bool = True
     limit: float | None = None
+    of_value: bool = False
+    """A value is raised or lowered, where a class is helped or hurt."""
 
 
 class Row(NamedTuple):
@@ -87,7 +89,7 @@ def draw_maps(
             _show(axes(0, top, tall), row.photo, "", row.title)
         for column, panel in enumerate(row.panels[start : start + columns], photos):
             draw_panel(axes(column, top, tall), row.photo, panel, style)
-            _colour_bar(axes(column, top + tall + 0.07, 0.09), *_scale(panel), panel.signed, style)
+            _colour_bar(axes(column, top + tall + 0.07, 0.09), panel, style)
         top += tall + _ABOVE + _BELOW
     figure.text(_GAP / width, 0.1 / height, note, color=FAINT, size=9, **PLAIN)
     return figure
@@ -154,13 +156,15 @@ def draw_panel(axes: Axes, photo: np.ndarray, panel: Panel, style: Style) -> Non
             axes.add_patch(Rectangle((x, y), across, down, **look))  # type: ignore[arg-type]
 
 
-def _colour_bar(axes: Axes, floor: float, limit: float, signed: bool, style: Style) -> None:
+def _colour_bar(axes: Axes, panel: Panel, style: Style) -> None:
+    (floor, limit), signed = _scale(panel), panel.signed
+    down, up = ("lowers", "raises") if panel.of_value else ("hurts", "helps")
     strength = np.linspace(-signed, 1, 129)[None]
     bar = style.tint(np.full_like(strength, palette.GREY[1]), strength, signed)
     axes.imshow(bar, aspect="auto")
     axes.set_axis_off()
     marks = (
-        [f"\u2212{limit:.2g} hurts", "0", f"helps +{limit:.2g}"]
+        [f"\u2212{limit:.2g} {down}", "0", f"{up} +{limit:.2g}"]
         if signed
         else [f"{floor:.2g}", "", f"{limit:.2g}"]
     )

@@ -108,12 +108,12 @@ def faithfulness(
 
     def curves_of(batch: Batch) -> Curves:
         part = slice(batch.numbers[0], batch.numbers[-1] + 1)
-        if explanation:
-            check_same_images(explanation[part], batch, loaded)
         occluder = Occluder(loaded, batch.inputs, fill, batch_size)
         clean, readout, _ = loaded.infer(occluder.inputs)
         if explanation and explanation.logits.shape[1] != clean.shape[1]:
             raise BicamError(f"the explanation is of a model with other outputs than {loaded.name}")
+        if explanation:
+            check_same_images(explanation[part], batch, loaded, clean)
         if explanation and target is None:
             classes = explanation.classes[part].to(clean.device)
         else:

@@ -26,22 +26,41 @@ def values_of(maps: Maps) -> Tensor:
     return (values[:, None] if values.ndim == 3 else values).detach().float().cpu()
 
 
-def check_same_images(explanation: Explanation, batch: Batch, model: Model) -> None:
-    """Refuse an explanation of other images. A photo and the tensor made of it are the same."""
+def check_same_images(explanation: Explanation, batch: Batch, model: Model, logits: Tensor) -> None:
+    """Refuse an explanation of other images. A photo and the tensor made of it are the same.
+
+    `logits` are the model's for the batch. They decide where a scan's row has lost its photo.
+    """
     given = batch.small_copies(model.known_preprocess)
-    each = zip(explanation.photos, explanation.geometry, given, batch.items, strict=True)
-    for number, (photo, geometry, other, item) in zip(batch.numbers, each, strict=True):
-        if photo.shape == other.shape and geometry.size == item.geometry.size:
-            a, b, least = photo.mean(2), other.mean(2), 0.99
-        else:
-            a, b, least = _coarse(photo, geometry), _coarse(other, item.geometry), 0.85
-        spread = a.std() * b.std()
-        alike = ((a - a.mean()) * (b - b.mean())).mean() >= least * spread > 0
-        if not alike and np.abs(a - b).mean() > 1:
+    for at, (number, item) in enumerate(zip(batch.numbers, batch.items, strict=True)):
+        photo, stored = explanation.photos[at], explanation.logits[at]
+        if _same_picture(photo, explanation.geometry[at], given[at], item.geometry):
+            continue
+        tolerance = max(3e-3, 8 * torch.finfo(model.dtype).eps) * stored.abs().max()
+        if np.ptp(photo) or (logits[at].cpu() - stored).abs().max() > tolerance:
             raise BicamError(
                 f"the explanation is of other images: image {number} ({item.source or 'no file'}) "
                 "is not the one that it holds"
             )
+
+
+def _same_picture(photo: np.ndarray, own: Geometry, other: np.ndarray, its: Geometry) -> bool:
+    if photo.shape == other.shape and own.size == its.size:
+        if _alike(_grey(photo), _grey(other), 0.99):
+            return True
+        if own.view == its.view:
+            return False
+    return _alike(_coarse(photo, own), _coarse(other, its), 0.85)
+
+
+def _alike(a: np.ndarray, b: np.ndarray, least_correlation: float) -> bool:
+    covariance = ((a - a.mean()) * (b - b.mean())).mean()
+    return covariance >= least_correlation * a.std() * b.std() > 0 or np.abs(a - b).mean() <= 1
+
+
+def _grey(photo: np.ndarray) -> np.ndarray:
+    """As a model with one channel sees it."""
+    return np.asarray(Image.fromarray(photo).convert("L"), float)
 
 
 def _coarse(photo: np.ndarray, geometry: Geometry) -> np.ndarray:
@@ -51,4 +70,4 @@ def _coarse(photo: np.ndarray, geometry: Geometry) -> np.ndarray:
         round(side * scale[i % 2]) for i, side in enumerate(geometry.view.corners)
     )
     view = Image.fromarray(photo).crop((left, top, max(right, left + 1), max(bottom, top + 1)))
-    return np.asarray(view.resize((24, 24), Image.Resampling.BILINEAR)).mean(2)
+    return _grey(np.asarray(view.resize((24, 24), Image.Resampling.BILINEAR)))

@@ -58,9 +58,11 @@ def panel(result: "Explanation", index: int, named: bool = False) -> Panel:
         title = f"{short(title, 12)} vs {short(result.names[int(result.versus[0])], 12)}"
     facts = [result.method] if named else []
     if result.readout.shows_values:
-        facts.append(f"value {result.scores[0, index]:.4g}".replace("-", "\u2212", 1))
+        facts.append(f"value {result.scores[0, index]:.4g}".replace(" -", " \u2212"))
     else:
         facts.append(f"p = {result.probabilities[0, column]:.3g}")
     if result.signed:
         facts.append(f"PNR {result.pnr[0, index]:.3g}")
-    return Panel(values.numpy(), result.geometry[0], title, "  ·  ".join(facts), result.signed)
+    subtitle, of_value = "  ·  ".join(facts), result.readout.shows_values
+    geometry = result.geometry[0]
+    return Panel(values.numpy(), geometry, title, subtitle, result.signed, of_value=of_value)

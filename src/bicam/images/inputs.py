@@ -73,8 +73,8 @@ def _read_extra(name: str, value: Any, images: int) -> Any:
         return value
     with failing_as(f"inputs[{name!r}] is not a table of numbers", TypeError, ValueError):
         rows = value.detach() if isinstance(value, Tensor) else torch.tensor(np.asarray(value))
-    if not rows.isfinite().all():
-        raise BicamError(f"inputs[{name!r}] holds NaN or infinity")
+    if rows.isnan().any():  # An additive mask holds infinity by design.
+        raise BicamError(f"inputs[{name!r}] holds NaN")
     if rows.ndim and len(rows) not in (1, images):
         raise BicamError(
             f"inputs[{name!r}] has {len(rows)} rows for {images} images: give one row per image"

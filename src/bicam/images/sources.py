@@ -34,7 +34,7 @@ def list_images(images: Images, skipped: list[str] | None = None) -> Sequence[En
 
     What a folder holds besides images is named in `skipped`.
     """
-    if isinstance(images, data.DataLoader) and _is_indexed(images.dataset):
+    if isinstance(images, data.DataLoader) and _has_indices(images.dataset):
         entries: Sequence[Entry] = _Loader(images)
     elif _is_indexed(images):
         entries = _Rows(images)
@@ -54,17 +54,22 @@ def class_names_of(images: Images) -> list[str] | None:
     features = getattr(images, "features", None)
     if isinstance(features, Mapping):
         return getattr(_first_of(features, _LABEL_COLUMNS), "names", None)
-    return getattr(images, "classes", None)
+    is_renumbered = getattr(images, "target_transform", None) is not None
+    return None if is_renumbered else getattr(images, "classes", None)
 
 
 _SINGLE = str | Tensor | np.ndarray | Mapping
 
 
+def _has_indices(dataset: Any) -> bool:
+    is_stream = isinstance(dataset, data.IterableDataset)
+    return not is_stream and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
 def _is_indexed(images: Any) -> bool:
-    """A torch dataset with a length, or a Hugging Face one."""
-    if isinstance(images, data.Dataset):
-        return not isinstance(images, data.IterableDataset) and hasattr(images, "__len__")
-    return hasattr(images, "features") and hasattr(images, "num_rows")
+    """A dataset that is read by index: torch's, Hugging Face's, or a plain class like them."""
+    is_dataset = isinstance(images, data.Dataset) or hasattr(images, "num_rows")
+    return _has_indices(images) and (is_dataset or not isinstance(images, Iterable))
 
 
 def _is_pair(item: Any) -> bool:
@@ -101,8 +106,6 @@ def _split(item: Any, skipped: list[str] | None = None) -> list[Entry]:
         image, label = item[0], item[1] if len(item) > 1 else None
     if isinstance(label, Image.Image):
         raise BicamError("give images as one flat list, or as (image, label) pairs")
-    if isinstance(label, Tensor | np.ndarray | np.generic) and label.ndim < 3:
-        label = label.tolist()
     if isinstance(image, Tensor):
         image = image.detach()
     if getattr(image, "ndim", 0) > 4:
@@ -111,14 +114,29 @@ def _split(item: Any, skipped: list[str] | None = None) -> list[Entry]:
             "2D images: model input is [B, C, H, W] or [C, H, W]"
         )
     if isinstance(image, tuple | list) or getattr(image, "ndim", 0) == 4:
-        one_each = isinstance(label, Sequence) and len(label) == len(image)
-        labels: Any = label if one_each else [None] * len(image)
-        return [Entry(*pair) for pair in zip(image, labels, strict=True)]
+        return list(map(Entry, image, _batch_labels(label, len(image))))
+    label = _plain(label)
     if is_path(image) and Path(image).is_dir():
         if found := find_images(image, skipped):
             return [Entry(path, label) for path in found]
         raise BicamError(f"there are no images in {image}")
     return [Entry(image, label)]
+
+
+def _plain(label: Any) -> Any:
+    """Numbers in place of tensors and arrays. A mask is left as it is."""
+    if isinstance(label, list | tuple):
+        return [*map(_plain, label)]
+    is_numbers = isinstance(label, Tensor | np.ndarray | np.generic) and label.ndim < 3
+    return label.tolist() if is_numbers else label
+
+
+def _batch_labels(labels: Any, count: int) -> Sequence[Any]:
+    parts = labels if isinstance(labels, list | tuple) else []
+    if parts and all(isinstance(part, Tensor) and part.shape == (count,) for part in parts):
+        labels = [*zip(*parts, strict=True)]  # torch collates lists into a tensor per position.
+    labels = _plain(labels)
+    return labels if isinstance(labels, list) and len(labels) == count else [None] * count
 
 
 def _only(entries: list[Entry]) -> Entry:
@@ -181,5 +199,8 @@ class _Loader(Sequence[Entry]):
             num_workers=loader.num_workers,
             collate_fn=loader.collate_fn,
             worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
         )
+        if loader.batch_sampler is None:
+            return (_only(_split(item)) for item in in_order)
         return (entry for batch in in_order for entry in _split(batch))

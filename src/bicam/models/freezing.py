@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,18 +36,22 @@ def _set_learning(weights: list[nn.Parameter], learning: bool) -> None:
         weight.requires_grad = learning
 
 
+def check_in_memory(root: nn.Module, weights: Iterable[nn.Parameter]) -> None:
+    if any(weight.is_meta for weight in weights):
+        raise BicamError(
+            f"some weights of {type(root).__name__} are not in memory, as when a device_map "
+            "offloads them, and a backward pass needs them: load the model without offloading, "
+            "in bfloat16 if it does not fit"
+        )
+
+
 @contextmanager
 def frozen(root: nn.Module) -> Iterator[list[nn.Module]]:
     """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
     with _lock, ExitStack() as undo, torch.inference_mode(False):
         modules = list(root.modules())
         weights = [p for m in modules for p in m._parameters.values() if p is not None]
-        if any(weight.is_meta for weight in weights):
-            raise BicamError(
-                f"some weights of {type(root).__name__} are not in memory, as when a device_map "
-                "offloads them, and a backward pass needs them: load the model without offloading, "
-                "in bfloat16 if it does not fit"
-            )
+        check_in_memory(root, weights)
         if weights and weights[0].is_inference():  # Such tensors cannot enter a graph.
             for module in modules:
                 for kind in ("_parameters", "_buffers"):

@@ -18,6 +18,7 @@ from bicam.images import Preprocess
 from bicam.labels import read_labels
 from bicam.models import trained
 from bicam.models.adapter import NO_HEAD, Adapter
+from bicam.models.freezing import check_in_memory
 from bicam.models.hub import CONFIG, WEIGHTS, Files, resolve
 from bicam.models.model import Model
 from bicam.models.outputs import Output
@@ -104,7 +105,7 @@ def open_model(
         if isinstance(output, bool) or not (isinstance(output, str | int) or callable(output)):
             raise BicamError(f"output is a key, an index or a function, not {output!r}")
         given["output"] = output
-        if labels is None and not isinstance(source, Model):
+        if labels is None and output != "logits" and not isinstance(source, Model):
             given["labels"] = None  # The model's own names are for its own columns.
     if device is not None:
         given["stated_device"] = True
@@ -126,6 +127,8 @@ def open_model(
             if revision is not None:
                 raise BicamError(_NO_REVISION.format("a module"))
             model = source if isinstance(source, Model) else _describe(source)
+            if model is not source:
+                check_in_memory(model.module, model.module.parameters())
             if tuned or dtype not in (None, model.dtype):  # The caller's must survive.
                 model = replace(model, module=copy.deepcopy(model.module))
         else:

@@ -9,7 +9,7 @@ from typing import TypeVar, final
 import torch
 from torch import Tensor, nn
 
-from bicam.errors import BicamError, check_count
+from bicam.errors import BicamError, check_count, failing_as
 from bicam.images import (
     Batch,
     Entry,
@@ -95,7 +95,8 @@ class Model:
 
     def infer(self, inputs: Inputs) -> Reading:
         """`read` in eval mode, with no graph."""
-        with self.frozen(), torch.no_grad():
+        what = f"cannot call {self.name} with the images and inputs={list(inputs.extras)}"
+        with self.frozen(), torch.no_grad(), failing_as(what, TypeError):
             return self.read(inputs)
 
     def predict(

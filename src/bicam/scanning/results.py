@@ -31,11 +31,13 @@ from bicam.methods import DEFAULT, find_method
 from bicam.models import REGRESSION, Source, load
 from bicam.models.identity import mismatch
 from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
-from bicam.scanning.sources import Described, number_in
+from bicam.scanning.sources import number_in
 from bicam.viewer import Report, view
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_NOT_STORED = "{} holds no {}: use the result of scan, which reuses its rows if you call it again"
 
 
 @final
@@ -53,10 +55,11 @@ class ScanRun:
         skipped: Sequence[str] = (),
         entries: Sequence[Entry] = (),
         extras: Extras | None = None,
+        keys: Sequence[str] = (),
     ) -> None:
         self.folder, self.settings = Path(folder), read_settings(folder)
         self.reused, self.skipped = reused, list(skipped)
-        self._entries, self._extras = entries, extras or {}
+        self._entries, self._extras, self._keys = entries, extras or {}, keys
         if self.settings.get("job") != "scan":
             raise BicamError(f"{folder} is not the run of a scan")
 
@@ -157,9 +160,7 @@ class ScanRun:
                 raise BicamError(f"{row['path']} was edited after the scan: scan again")
             return row["path"]
         if not self._entries:
-            raise BicamError(
-                f"{self.folder} holds no images: call scan again, which reuses its rows"
-            )
+            raise BicamError(_NOT_STORED.format(self.folder, "images"))
         return self._entries[number].image
 
     def _small_copy(self, image: Photo) -> tuple[tuple[int, ...], np.ndarray]:
@@ -213,6 +214,7 @@ class ScanRun:
                 f"mean of {means[i][1]} images",
                 signed,
                 scale,
+                self._has_values,
             )
             for i in shown
         ]
@@ -231,7 +233,7 @@ class ScanRun:
         It shows the run's method if a report can, and otherwise the default one.
         """
         loaded = load(model)
-        if not loaded.stated_task and len(self.settings["labels"]) <= 2:
+        if not loaded.stated_task:
             loaded = replace(loaded, stated_task=self.settings["task"])  # As the scan settled it.
         if other := mismatch(self.settings, loaded):
             raise BicamError(f"{self.folder} was made with {other}")
@@ -258,9 +260,10 @@ class ScanRun:
 
     def _inputs_of(self, rows: list[dict[str, Any]]) -> Extras:
         if not self._extras:
+            if self.settings.get("behaviour", {}).get("inputs"):
+                raise BicamError(_NOT_STORED.format(self.folder, "inputs"))
             return {}
-        keys = [Described.of(*numbered).key for numbered in enumerate(self._entries)]
-        return rows_of(self._extras, [keys.index(row["path"]) for row in rows])
+        return rows_of(self._extras, [self._keys.index(row["path"]) for row in rows])
 
 
 def _grey(shape: tuple[int, ...]) -> np.ndarray:

@@ -85,7 +85,8 @@ def scan(
     tasks = _tasks(images, truths, extras)
     outcome = run(output, job, tasks, settings, notes=notes, ray=ray, progress=progress)
     skipped = outside(output, collection.skipped)
-    return ScanRun(output, outcome.reused, skipped, collection.entries, extras)
+    keys = [image.key for image in images]
+    return ScanRun(output, outcome.reused, skipped, collection.entries, extras, keys)
 
 
 def _with_task(

@@ -11,6 +11,10 @@ from bicam.errors import BicamError
 from bicam.labels import Labels
 from bicam.scanning.sources import Collection, Described
 
+_MISSING = (None, "NA", "N/A", "#N/A", "NULL")
+"""As R, spreadsheets and databases write an empty cell."""
+_NO_TRUTH = "correct it, or pass truth=False (--no-truth)"
+
 
 def true_classes(
     collection: Collection,
@@ -30,13 +34,18 @@ def true_classes(
     # Hugging Face marks a missing label as -1.
     indices = [None if label is None or label == -1 else _index(label) for label in given]
     used, names = sorted({i for i in indices if i is not None}), collection.class_names
-    by_name = names and (mapping or (is_named and _goes_by_name(names, labels)))
-    if names and by_name:
-        matched = match_classes([names[i] for i in used], labels, mapping, names)
+    if names and (mapping or (is_named and _goes_by_name(names, labels))):
+        matched = match_classes([_name(i, names) for i in used], labels, mapping, names)
         classes = {i: matched[names[i]] for i in used}
     else:
         classes = {i: labels.find(mapping.get(str(i), i)) for i in used}
     return [None if index is None else classes[index] for index in indices]
+
+
+def _name(index: int, names: list[str]) -> str:
+    if not 0 <= index < len(names):
+        raise BicamError(f"the label {index} is none of the dataset's {len(names)} classes")
+    return names[index]
 
 
 def _goes_by_name(names: list[str], labels: Labels) -> bool:
@@ -73,7 +82,10 @@ def true_values(
     has_all = [isinstance(row, list | tuple) and len(row) == len(names) for row in rows]
     if all(has_all):
         return _numbers([row[output] for row in rows])
-    return _numbers([_single(image) for image in images])
+    cells = [_single(image) for image in images]
+    if classes := collection.class_names:  # The third of the folders 18, 25 and 40 is not a 2.
+        cells = [None if cell in (None, -1) else _name(_index(cell), classes) for cell in cells]
+    return _numbers(cells)
 
 
 def _numbers(cells: list[Any]) -> list[float | None]:
@@ -83,13 +95,18 @@ def _numbers(cells: list[Any]) -> list[float | None]:
             f"the true value {with_commas[0]!r} may have a decimal comma or a thousands separator: "
             "save the numbers with a decimal point and no separator"
         )
+    if with_commas and (dotted := [cell for cell in cells if "." in str(cell)]):
+        raise BicamError(
+            f"the true values have both commas and points ({with_commas[0]!r}, {dotted[0]!r}): "
+            "save the numbers with a decimal point and no separator"
+        )
     numbers = []
     for cell in cells:
-        text = "nan" if cell is None else str(cell).replace(",", ".").replace("\u2212", "-")
+        text = "nan" if cell in _MISSING else str(cell).replace(",", ".").replace("\u2212", "-")
         try:
             number = float(text)
         except ValueError:
-            raise BicamError(f"the true value {cell!r} is not a number") from None
+            raise BicamError(f"the true value {cell!r} is not a number: {_NO_TRUTH}") from None
         numbers.append(number if math.isfinite(number) else None)
     return numbers
 

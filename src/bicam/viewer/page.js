@@ -12,6 +12,7 @@ const percent = (p) => (p < 0.001 ? "<0.1%" : `${(100 * p).toFixed(1)}%`);
 const signed = (value) => (value < 0 ? "\u2212" : "+") + Math.abs(value).toPrecision(2);
 const shown = (number) => (data.showsValues ? String(Number(number.toPrecision(4))).replace("-", "\u2212") : percent(number));
 const COLUMNS = data.showsValues ? "values" : "classes";
+const [UP, DOWN] = data.showsValues ? ["raises", "lowers"] : ["helps", "hurts"];
 const nameOf = (slot) => data.short[maps.classes[slot]];
 const jpegOf = (entry) => `data:image/jpeg;base64,${entry.jpeg}`;
 
@@ -45,6 +46,7 @@ async function openPhoto(number) {
   const current = $("strip").children[number];
   $("strip").scrollLeft = current.offsetLeft - $("strip").offsetLeft - $("strip").clientWidth / 2;
   $("search").placeholder = `Search ${maps.classes.length.toLocaleString("en")} ${COLUMNS}`;
+  $("search").hidden = maps.classes.length < 2;
   listClasses();
   draw();
 }
@@ -63,7 +65,7 @@ function listClasses() {
     return item;
   }));
   const notes = [];
-  if (!found.length) notes.push("No class matches.");
+  if (!found.length) notes.push(`No ${data.showsValues ? "value" : "class"} matches.`);
   if (found.length > LISTED) notes.push(`Search to reach the other ${(found.length - LISTED).toLocaleString("en")}.`);
   if (maps.classes.length < data.count) {
     notes.push(`Only the ${maps.classes.length.toLocaleString("en")} ${data.showsValues ? "first" : "most likely"} of ${data.count.toLocaleString("en")} ${COLUMNS} are kept, ${photo.reason}.`);
@@ -105,8 +107,8 @@ function draw() {
   caption = {
     question: $("question").textContent,
     facts: `${photo.name}  \u00b7  ${chances}  \u00b7  PNR ${Number(positiveToNegative(values).toPrecision(3))}`,
-    low: `${alone ? "hurts" : `for ${nameOf(rival)}`} ${signed(-limit)}`,
-    high: `${signed(limit)} ${alone ? "helps" : `for ${nameOf(slot)}`}`,
+    low: `${alone ? DOWN : `for ${nameOf(rival)}`} ${signed(-limit)}`,
+    high: `${signed(limit)} ${alone ? UP : `for ${nameOf(slot)}`}`,
   };
   for (const id of ["facts", "low", "high"]) $(id).textContent = caption[id];
   $("bar").style.background = `linear-gradient(90deg, ${scaleColours(data.palette, state.opacity)})`;
@@ -183,6 +185,9 @@ $("save").onclick = () => {
 };
 
 $("about").textContent = `${data.model}  \u00b7  ${data.method}  \u00b7  ${data.task}`;
+for (const [name, word] of [["up", UP], ["down", DOWN]]) {
+  for (const node of document.querySelectorAll(`[data-word=${name}]`)) node.textContent = word[0].toUpperCase() + word.slice(1);
+}
 $("opacity").value = state.opacity;
 $("pager").hidden = $("strip").hidden = data.photos.length < 2;
 $("strip").append(...data.photos.map((entry, number) =>

@@ -4,6 +4,7 @@ import base64
 import html
 import io
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -14,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from bicam import palette
-from bicam.errors import BicamError, check_choice, check_count, printable
+from bicam.errors import BicamError, check_choice, check_count, failing_as, printable
 from bicam.explanation import Explanation, Question, explain_batch, model_structure
 from bicam.files import PathLike, check_output, save_output
 from bicam.images import Batch, Extras, Images, Progress, list_images
@@ -98,17 +99,21 @@ def view(
     if output is not None:
         check_page(output, (entry.image for entry in sources))
     loaded = load(model)
+    truths = [None] * len(sources) if truth is None else [_plain(true) for true in truth]
+    are_classes = any(isinstance(true, str) for true in truths) or set(truths) - {None} <= {0, 1}
 
     def packed(batch: Batch) -> tuple[Readout, list[dict[str, Any]]]:
         structure = model_structure(loaded, batch.inputs, name)
-        true = [None if truth is None else truth[number] for number in batch.numbers]
+        readout, true = structure.readout, [truths[number] for number in batch.numbers]
+        if readout.task == ONE_OUTPUT and truth is not None and are_classes:
+            readout = replace(readout, task=MULTI_LABEL)
         count, reason = (top, "as asked") if top else _affordable(structure, len(sources))
-        readout, question = _question(structure.readout, count, true, target)
+        question = _question(readout, count, true, target)
         result = explain_batch(loaded, batch, question, name, settings)
         versus_first = replace(question, versus=result.classes[:, 0].tolist())
         contrasts = explain_batch(loaded, batch, versus_first, name, settings).values.numpy()
         facts: list[dict[str, Any]] = [{"truth": index} for index in question.beside or ()] or [
-            {"trueValue": None if value is None else float(value)} for value in true
+            {"trueValue": _number(value)} for value in true
         ]
         return readout, [
             _pack(result[i], readout, contrasts[i], number) | facts[i] | {"reason": reason}
@@ -147,24 +152,34 @@ def view(
     return report
 
 
-def _question(
-    readout: Readout, count: int, truths: list[Any], target: Any
-) -> tuple[Readout, Question]:
+def _plain(true: Any) -> Any:
+    """A number in place of a tensor, and None in place of NaN."""
+    with failing_as("truth needs one class or one value per image", ValueError, RuntimeError):
+        true = true.item() if hasattr(true, "item") else true
+    if not isinstance(true, str | int | float | None):
+        raise BicamError(f"truth needs one class or one value per image, not {true!r}")
+    if isinstance(true, float) and true.is_integer():  # As BCE's targets are stored.
+        return int(true)
+    return None if isinstance(true, float) and not math.isfinite(true) else true
+
+
+def _number(true: Any) -> float | None:
+    if isinstance(true, str):
+        raise BicamError(f"the true value {true!r} is text, and not a number")
+    return true
+
+
+def _question(readout: Readout, count: int, truths: list[Any], target: Any) -> Question:
     """Which `count` columns the page holds. It opens on the first."""
-    has_classes = any(isinstance(true, str | int) for true in truths)
-    if readout.task == ONE_OUTPUT and has_classes:
-        readout = replace(readout, task=MULTI_LABEL)
     if readout.task == ONE_OUTPUT:
-        return readout, Question(classes=[1])
+        return Question(classes=[1])
     if readout.task == REGRESSION:
         first = readout.labels.find(target or 0)
-        return readout, Question(
-            classes=[*dict.fromkeys([first, *range(len(readout.names))])][:count]
-        )
+        return Question(classes=[*dict.fromkeys([first, *range(len(readout.names))])][:count])
     if target is not None:
         raise BicamError("target chooses among a regression's outputs, and this model has classes")
     true_classes = [None if true is None else readout.labels.find(true) for true in truths]
-    return readout, Question(top=count, beside=true_classes)
+    return Question(top=count, beside=true_classes)
 
 
 def _affordable(structure: Structure, photos: int) -> tuple[int, str]:
