@@ -1,7 +1,8 @@
 """Does red raise a value? python benchmarks/regression.py [--photos FOLDER] [--picture FILE]
 
-DeiT-Tiny is fine-tuned twice to give the radius of a planted disc: with the radii as they are, and
-shifted below zero. The disc raises the value either way, so it should be red either way.
+DeiT-Tiny is fine-tuned to give the radius of a planted disc: with the radii as they are, and
+shifted below zero. The disc raises the value either way, so it should be red either way. As a
+control it is also tuned on positive targets that the disc lowers, where it should be blue.
 """
 
 import argparse
@@ -22,11 +23,17 @@ from torch import Tensor, nn
 
 import bicam
 from bicam.images import find_images
+from bicam.methods import parse_method
 
-SIDE, PATCH, TUNED_BLOCKS, EPOCHS, BATCH = 128, 16, 4, 4, 16
+SIDE, PATCH, TUNED_BLOCKS, EPOCHS, BATCH = 128, 16, 4, 8, 16
 TRAIN, HELD_OUT = 1000, 200
 RADII = (0.5, 2.0)  # In patches.
-SHIFTS = {"Positive": 0.0, "Shifted below zero": -4.0}
+TARGETS = {
+    "radius": lambda radius: radius,
+    "radius - 4": lambda radius: radius - 4,
+    "4 - radius": lambda radius: 4 - radius,
+}
+METHODS = ("bicam", "bicam+:balanced=false", "bicam+")
 PREPROCESS = bicam.Preprocess((SIDE, SIDE))
 
 
@@ -113,11 +120,9 @@ def with_table(net: nn.Module, planted: list[Planted]) -> None:
 
 
 def draw(results: list[bicam.Explanation], path: Path) -> None:
-    figure = Figure(figsize=(10, 3), layout="constrained")
-    axes = iter(figure.subplots(1, 2 * len(results)))
-    for image in (0, 1):
-        for result in results:
-            result.plot(ax=next(axes), image=image)
+    figure = Figure(figsize=(8, 3.1), layout="constrained")
+    for axes, result in zip(figure.subplots(1, len(results)), results, strict=True):
+        result.plot(ax=axes)
     figure.savefig(path, dpi=90)
 
 
@@ -136,18 +141,19 @@ def main(folder: Path | None, picture: Path | None) -> None:
     area = np.mean([each.mask.mean() for each in held_out])
     print(f"{HELD_OUT} held-out images, of which the disc covers {area:.1%} on average")
     header("Targets", "Values", "Mean error", "Method", "Disc net red", "Peak on the disc")
-    results = []
-    for title, shift in SHIFTS.items():
-        tuned = fine_tuned(net, tokens, radii + shift)
-        model = bicam.load(tuned, preprocess=PREPROCESS, task="regression", labels=["radius"])
-        for method in ("bicam", "bicam+"):
-            result = bicam.explain(model, [each.photo for each in held_out], method=method)
+    photos, tuned, results = [each.photo for each in held_out], [], []
+    for title, target in TARGETS.items():
+        tuned.append(fine_tuned(net, tokens, target(radii)))
+        model = bicam.load(tuned[-1], preprocess=PREPROCESS, task="regression", labels=[title])
+        for method in METHODS:
+            name, settings = parse_method(method)
+            result = bicam.explain(model, photos, method=name, **settings)
             values = result.scores[:, 0]
             span = f"{values.min():.2f} to {values.max():.2f}"
-            error = f"{(values - true - shift).abs().mean():.3f}"
+            error = f"{(values - target(true)).abs().mean():.3f}"
             row(title, span, error, f"`{method}`", *shares(result, held_out))
         results.append(result)
-    with_table(tuned, held_out[:100])
+    with_table(tuned[0], held_out[:100])
     if picture:
         draw(results, picture)
 
@@ -155,6 +161,6 @@ def main(folder: Path | None, picture: Path | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="With train/ and val/. [default: generated]")
-    parser.add_argument("--picture", type=Path, help="Draw two held-out images under both models.")
+    parser.add_argument("--picture", type=Path, help="Draw a held-out image under each model.")
     arguments = parser.parse_args()
     main(arguments.photos, arguments.picture)

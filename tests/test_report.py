@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import scored
 import torch
 import zoo
 from conftest import noise_photo, save_photo
@@ -40,7 +41,7 @@ def show(browser, tmp_path):
             page.on(event, lambda fault: faults.append(fault))
         page.on("request", lambda r: r.url.startswith(("file:", "data:")) or faults.append(r.url))
         page.goto((tmp_path / "report.html").as_uri())
-        expect(page.locator("#question")).to_contain_text("Why")
+        expect(page.locator("#question")).to_contain_text("?")
         return page
 
     yield open_page
@@ -108,7 +109,7 @@ def test_the_overlay_and_the_pointer_follow_a_crop(show, model):
 
 def test_the_halves_the_opacity_and_saving(show, model, photo):
     page = show(bicam.view(model, photo))
-    page.get_by_text("Hurts", exact=True).click()
+    page.locator("#show").get_by_text("Hurts", exact=True).click()
     strong = redness(page)
     assert strong.max() == 0
     page.fill("#opacity", "0.3")
@@ -157,6 +158,34 @@ def test_a_pooled_model_keeps_the_likely_classes_and_the_true_one(show, photo):
     page = show(bicam.view(model, photo, truth=[last]))
     expect(page.locator("#note")).to_contain_text("most likely of 100 classes are kept")
     assert_same(shown(page), bicam.explain(model, photo, versus=last).values[0, 0], 2e-3)
+
+
+def test_a_regression_shows_values_and_their_difference(show, photo):
+    model = scored.regression()
+    result = bicam.explain(model, photo)
+    page = show(bicam.view(model, photo, target="weight", truth=[2.5]))
+    expect(page.locator("#question")).to_have_text("What raises weight?")
+    weight = f"{result.scores[0, 1]:.4g}".replace("-", "\u2212")
+    expect(page.locator("#facts")).to_contain_text(f"{weight} (truly 2.5)")
+    assert not any(word in page.inner_text("main").lower() for word in ("%", "helps", "hurts"))
+    assert_same(shown(page), result.values[0, 1], 1e-3)
+    row(page, "age").locator(".against").click()
+    assert_same(shown(page), result.values[0, 1] - result.values[0, 0], 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("truth", "question", "fact"),
+    [
+        (None, "What raises output?", "\u2212"),
+        (torch.tensor([37, 1]), "What raises output?", "(truly 37)"),
+        (np.array([np.nan, 2.5]), "What raises output?", "\u2212"),
+        (np.array([1.0, 0.0]), "Why class 0, and not class 1?", "100.0%"),
+    ],
+)
+def test_one_output_is_a_value_unless_its_truths_are_classes(truth, question, fact, show, photo):
+    page = show(bicam.view(scored.one_output(), [photo] * 2, truth=truth, batch_size=1))
+    expect(page.locator("#question")).to_have_text(question)
+    expect(page.locator("#facts")).to_contain_text(fact)
 
 
 def test_a_photo_with_1000_classes_adds_under_a_megabyte():

@@ -140,6 +140,7 @@ def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[s
         entry(index)
         | {
             "versus": None if result.versus is None else int(result.versus[0]),
+            "versus_label": None if result.versus is None else first.names[int(result.versus[0])],
             "method": result.method,
             "settings": result.settings,
             "fast_path": result.fast_path,
@@ -176,7 +177,7 @@ def _say_report(report: dict[str, Any]) -> None:
         else:
             say(f"  {entry['probability']:6.1%}  {short(entry['label'], 40)} ({entry['class']})")
     for entry in report["maps"]:
-        versus = "" if entry["versus"] is None else f" versus class {entry['versus']}"
+        versus = "" if entry["versus"] is None else f" versus {short(entry['versus_label'])}"
         pnr = "" if entry["pnr"] is None else f", PNR {entry['pnr']:.3g}"
         say(
             f"  explained {short(entry['label'])}{versus}: "

@@ -58,7 +58,8 @@ def panel(result: "Explanation", index: int, named: bool = False) -> Panel:
         title = f"{short(title, 12)} vs {short(result.names[int(result.versus[0])], 12)}"
     facts = [result.method] if named else []
     if result.readout.shows_values:
-        facts.append(f"value {result.scores[0, index]:.4g}".replace(" -", " \u2212"))
+        what = "value" if result.versus is None else "difference"
+        facts.append(f"{what} {result.scores[0, index]:.4g}".replace(" -", " \u2212"))
     else:
         facts.append(f"p = {result.probabilities[0, column]:.3g}")
     if result.signed:

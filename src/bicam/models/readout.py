@@ -33,7 +33,8 @@ class Readout:
         """For `count` outputs, the task that the user stated, and whether a sigmoid follows."""
         if stated == REGRESSION:
             numbered = tuple(f"output {index}" for index in range(count))
-            return cls(REGRESSION, labels_for(names or numbered, count))
+            unnamed = numbered if count > 1 else ("output",)
+            return cls(REGRESSION, labels_for(names or unnamed, count))
         if count > 1:
             task = stated or (MULTI_LABEL if sigmoid else SINGLE_LABEL)
             return cls(task, labels_for(names, count))

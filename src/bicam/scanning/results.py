@@ -254,6 +254,7 @@ class ScanRun:
             method=method,
             truth=truth,
             target=self.settings.get("target"),
+            names=[Path(row["path"]).name for row in wrong],
             inputs=self._inputs_of(wrong),
             progress=progress,
         )

@@ -55,8 +55,8 @@ function listClasses() {
   const words = fold($("search").value).split(/\s+/);
   const found = [...maps.classes.keys()].filter((slot) => words.every((word) => searchable[maps.classes[slot]].includes(word)));
   $("classes").replaceChildren(...found.slice(0, LISTED).map((slot) => {
-    const bar = element("i", {});
-    bar.style.width = `${data.showsValues ? 0 : 100 * maps.chances[slot]}%`;
+    const bar = element("i", { hidden: data.showsValues });
+    bar.style.width = `${100 * maps.chances[slot]}%`;
     const pick = labelled(slot, nameOf(slot) + (maps.classes[slot] === photo.truth ? " (true class)" : ""), shown(maps.chances[slot]), bar);
     pick.className = "pick";
     const against = element("button", { className: "against", ariaLabel: `Compare with ${nameOf(slot)}`, onclick: () => compare(slot) }, "vs");
@@ -185,9 +185,9 @@ $("save").onclick = () => {
 };
 
 $("about").textContent = `${data.model}  \u00b7  ${data.method}  \u00b7  ${data.task}`;
-for (const [name, word] of [["up", UP], ["down", DOWN]]) {
-  for (const node of document.querySelectorAll(`[data-word=${name}]`)) node.textContent = word[0].toUpperCase() + word.slice(1);
-}
+const capitalised = (word) => word[0].toUpperCase() + word.slice(1);
+const WORDS = { up: capitalised(UP), down: capitalised(DOWN), columns: COLUMNS };
+for (const node of document.querySelectorAll("[data-word]")) node.textContent = WORDS[node.dataset.word];
 $("opacity").value = state.opacity;
 $("pager").hidden = $("strip").hidden = data.photos.length < 2;
 $("strip").append(...data.photos.map((entry, number) =>

@@ -63,6 +63,7 @@ def view(
     top: int | None = None,
     truth: Sequence[Any] | None = None,
     target: Any = None,
+    names: Sequence[str] | None = None,
     inputs: Extras | None = None,
     batch_size: int | None = None,
     progress: Progress | None = None,
@@ -77,6 +78,7 @@ def view(
         truth: Each image's true class. A mistake opens as its prediction against that class.
             For a regression, each image's true value.
         target: The value that a regression's page opens on, and that `truth` is for.
+        names: What to call each image; by default its file's name or its number.
         inputs: The other arguments of the model's `forward`, with one row per image.
         batch_size: Images per pass.
         failures: A list in which to note unreadable images and go on, in place of an error.
@@ -96,6 +98,8 @@ def view(
         )
     if truth is not None and (len(truth) != len(sources) or failures is not None):
         raise BicamError("truth needs one class per image, and cannot be combined with failures")
+    if names is not None and len(names) != len(sources):
+        raise BicamError(f"there are {len(names)} names for {len(sources)} images")
     if output is not None:
         check_page(output, (entry.image for entry in sources))
     loaded = load(model)
@@ -106,7 +110,7 @@ def view(
         structure = model_structure(loaded, batch.inputs, name)
         readout, true = structure.readout, [truths[number] for number in batch.numbers]
         if readout.task == ONE_OUTPUT and truth is not None and are_classes:
-            readout = replace(readout, task=MULTI_LABEL)
+            readout = Readout.of(1, MULTI_LABEL, loaded.labels)
         count, reason = (top, "as asked") if top else _affordable(structure, len(sources))
         question = _question(readout, count, true, target)
         result = explain_batch(loaded, batch, question, name, settings)
@@ -115,10 +119,13 @@ def view(
         facts: list[dict[str, Any]] = [{"truth": index} for index in question.beside or ()] or [
             {"trueValue": _number(value)} for value in true
         ]
-        return readout, [
-            _pack(result[i], readout, contrasts[i], number) | facts[i] | {"reason": reason}
-            for i, number in enumerate(batch.numbers)
-        ]
+        photos = []
+        for at, number in enumerate(batch.numbers):
+            own = Path(result.sources[at] or f"image {number + 1}").name
+            about = {"name": printable(own if names is None else str(names[number]))}
+            about |= facts[at] | {"reason": reason}
+            photos.append(about | _pack(result[at], readout, contrasts[at]))
+        return readout, photos
 
     batches = list(
         loaded.each_batch(
@@ -194,9 +201,7 @@ def _encoded(content: np.ndarray | bytes) -> str:
     return base64.b64encode(content if isinstance(content, bytes) else content.tobytes()).decode()
 
 
-def _pack(
-    result: Explanation, readout: Readout, contrasts: np.ndarray, number: int
-) -> dict[str, Any]:
+def _pack(result: Explanation, readout: Readout, contrasts: np.ndarray) -> dict[str, Any]:
     """Each class's map, and its contrast with the top class, as two 12-bit numbers a patch."""
     classes = result.classes[0].numpy()
     kept = np.sort(np.unique(classes, return_index=True)[1])
@@ -207,7 +212,6 @@ def _pack(
     jpeg, geometry = io.BytesIO(), result.geometry[0]
     Image.fromarray(result.photos[0]).save(jpeg, "JPEG", quality=88)
     return {
-        "name": printable(Path(result.sources[0] or f"image {number + 1}").name),
         "jpeg": _encoded(jpeg.getvalue()),
         "size": geometry.size,
         "grid": geometry.grid,
