@@ -119,11 +119,13 @@ def with_table(net: nn.Module, planted: list[Planted]) -> None:
     row(f"{len(result)} photos in one call", f"{spent:.1f}", difference, *shares(result, planted))
 
 
-def draw(results: list[bicam.Explanation], path: Path) -> None:
-    figure = Figure(figsize=(8, 3.1), layout="constrained")
-    for axes, result in zip(figure.subplots(1, len(results)), results, strict=True):
-        result.plot(ax=axes)
-    figure.savefig(path, dpi=90)
+def draw(models: list[bicam.Model], path: Path) -> None:
+    random.seed(0)
+    cat = ImageOps.fit(Image.open(bicam.SAMPLE), (SIDE, SIDE), centering=(0, 0))
+    photo, figure = plant(cat).photo, Figure(figsize=(7, 2.8), layout="constrained")
+    for axes, model in zip(figure.subplots(1, len(models)), models, strict=True):
+        bicam.explain(model, photo, balanced=False).plot(ax=axes)
+    figure.savefig(path, dpi=90, bbox_inches="tight")
 
 
 def main(folder: Path | None, picture: Path | None) -> None:
@@ -141,10 +143,10 @@ def main(folder: Path | None, picture: Path | None) -> None:
     area = np.mean([each.mask.mean() for each in held_out])
     print(f"{HELD_OUT} held-out images, of which the disc covers {area:.1%} on average")
     header("Targets", "Values", "Mean error", "Method", "Disc net red", "Peak on the disc")
-    photos, tuned, results = [each.photo for each in held_out], [], []
+    photos, models = [each.photo for each in held_out], []
     for title, target in TARGETS.items():
-        tuned.append(fine_tuned(net, tokens, target(radii)))
-        model = bicam.load(tuned[-1], preprocess=PREPROCESS, task="regression", labels=[title])
+        tuned = fine_tuned(net, tokens, target(radii))
+        model = bicam.load(tuned, preprocess=PREPROCESS, task="regression", labels=[title])
         for method in METHODS:
             name, settings = parse_method(method)
             result = bicam.explain(model, photos, method=name, **settings)
@@ -152,15 +154,15 @@ def main(folder: Path | None, picture: Path | None) -> None:
             span = f"{values.min():.2f} to {values.max():.2f}"
             error = f"{(values - target(true)).abs().mean():.3f}"
             row(title, span, error, f"`{method}`", *shares(result, held_out))
-        results.append(result)
-    with_table(tuned[0], held_out[:100])
+        models.append(model)
+    with_table(models[0].module, held_out[:100])
     if picture:
-        draw(results, picture)
+        draw(models, picture)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, help="With train/ and val/. [default: generated]")
-    parser.add_argument("--picture", type=Path, help="Draw a held-out image under each model.")
+    parser.add_argument("--picture", type=Path, help="Draw a disc on the sample, under each model.")
     arguments = parser.parse_args()
     main(arguments.photos, arguments.picture)

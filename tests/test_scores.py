@@ -72,6 +72,12 @@ def test_one_output_is_explained_as_it_is(labels):
     assert ("raises" in drawn, "p =" in drawn, "helps" in drawn) == (True, False, False)
 
 
+def test_an_attack_takes_one_output_for_a_logit_and_refuses_values():
+    assert bicam.attack(scored.one_output(), PHOTOS[0], steps=1)[0].before == "class 0"
+    with pytest.raises(bicam.BicamError, match="regression has values"):
+        bicam.attack(scored.regression(), PHOTOS[0])
+
+
 def test_two_labels_make_one_output_a_binary_logit():
     model = loaded(Then(lambda z: z - 3, 1), labels=["well", "ill"])
     result, z = bicam.explain(model, PHOTOS[0]), model.module(X[:1])
@@ -200,6 +206,16 @@ def test_some_of_the_probabilities_stay_what_they_are():
 )
 def test_other_heads_are_taken_as_they_are(head):
     assert_same(bicam.explain(Then(head), X).logits, Then(head)(X))
+
+
+@pytest.mark.parametrize("head", [lambda z: (z - 12).exp(), lambda z: (z + 12).tanh()])
+def test_a_value_that_is_close_to_a_sigmoid_stays_a_value(head):
+    assert_same(loaded(Then(head, 1)).predict(X)[:, 1:], Then(head, 1)(X))
+
+
+def test_a_softmax_in_bfloat16_is_looked_through():
+    squashed, bare = (bicam.load(m, dtype="bfloat16") for m in (Then(torch.nn.Softmax(1)), Then()))
+    assert_same(bicam.explain(squashed, X).values, bicam.explain(bare, X).values)
 
 
 @given(st.lists(st.floats(-60, 60), min_size=2, max_size=6))

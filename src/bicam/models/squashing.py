@@ -22,6 +22,12 @@ class _Guess(NamedTuple):
     sigmoid: bool
 
 
+class _Noted(NamedTuple):
+    logits: Logits
+    unless: Tensor | None = None
+    """Outputs that equal this are not its probabilities."""
+
+
 _SOFTMAX, _SIGMOID, _NEGATED = _Guess(1, False), _Guess(1, True), _Guess(-1, True)
 _BY_NAME = {
     ("softmax", "log_softmax"): [_SOFTMAX],
@@ -32,6 +38,8 @@ _BY_NAME = {
     ("softplus",): [_NEGATED],
     ("tanh",): [_Guess(2, True)],
 }
+_ALSO_HEADS = ("exp", "softplus", "tanh")
+"""A value may end in one of these, and in places it is as good as equal to a sigmoid."""
 _GUESSES = {
     getattr(owner, name): guesses
     for names, guesses in _BY_NAME.items()
@@ -47,12 +55,16 @@ class Squashes(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._noted: list[Logits] = []
+        self._noted: list[_Noted] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _GUESSES and _is_table(given := args[0] if args else kwargs.get("input")):
-            self._noted += [Logits(factor * given, sigmoid) for factor, sigmoid in _GUESSES[func]]
-        elif func is Tensor.__getitem__ and self._noted and _is_table(args[0]):
+            guessed = [Logits(factor * given, sigmoid) for factor, sigmoid in _GUESSES[func]]
+            result = func(*args, **(kwargs or {}))
+            unless = result if func.__name__ in _ALSO_HEADS else None
+            self._noted += [_Noted(logits, unless) for logits in guessed]
+            return result
+        if func is Tensor.__getitem__ and self._noted and _is_table(args[0]):
             self._note_picked(*args)
         return func(*args, **(kwargs or {}))
 
@@ -60,15 +72,18 @@ class Squashes(TorchFunctionMode):
         """Some of the probabilities, taken on their own, are the sigmoids of their log-odds."""
         if table.ndim == 2 and (logits := self._matching(table)):
             readout = Readout.of(table.shape[1], None, None, logits.sigmoid)
-            self._noted.append(Logits(readout.against_rivals(logits.values, 1)[index], True))
+            log_odds = readout.against_rivals(logits.values, 1)
+            self._noted.append(_Noted(Logits(log_odds[index], True)))
 
     def _matching(self, outputs: Tensor) -> Logits | None:
         """The earliest that fits, as later ones have had their maximum or logsumexp taken off."""
         given = outputs.detach().float()
-        for noted, sigmoid in self._noted:
+        for (noted, sigmoid), unless in self._noted:
             is_cut_off = outputs.requires_grad and not noted.requires_grad
             is_lone = outputs.shape[1] == 1 and not sigmoid
             if noted.numel() != outputs.numel() or is_cut_off or is_lone:
+                continue
+            if unless is not None and torch.equal(unless.float().reshape(given.shape), given):
                 continue
             logits = noted.reshape(outputs.shape)
             chances = logits.detach().float()

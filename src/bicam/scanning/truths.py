@@ -82,10 +82,10 @@ def true_values(
     has_all = [isinstance(row, list | tuple) and len(row) == len(names) for row in rows]
     if all(has_all):
         return _numbers([row[output] for row in rows])
-    cells = [_single(image) for image in images]
+    given = [_single(image) for image in images]
     if classes := collection.class_names:  # The third of the folders 18, 25 and 40 is not a 2.
-        cells = [None if cell in (None, -1) else _name(_index(cell), classes) for cell in cells]
-    return _numbers(cells)
+        given = [None if label in (None, -1) else _name(_index(label), classes) for label in given]
+    return _numbers(given)
 
 
 def _numbers(cells: list[Any]) -> list[float | None]:
