@@ -4,6 +4,7 @@ import base64
 import html
 import io
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
@@ -14,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from bicam import palette
-from bicam.errors import BicamError, check_choice, check_count, printable
+from bicam.errors import BicamError, check_choice, check_count, failing_as, printable
 from bicam.explanation import Explanation, Question, explain_batch, model_structure
 from bicam.files import PathLike, check_output, save_output
 from bicam.images import Batch, Extras, Images, Progress, list_images
@@ -62,6 +63,7 @@ def view(
     top: int | None = None,
     truth: Sequence[Any] | None = None,
     target: Any = None,
+    names: Sequence[str] | None = None,
     inputs: Extras | None = None,
     batch_size: int | None = None,
     progress: Progress | None = None,
@@ -76,6 +78,7 @@ def view(
         truth: Each image's true class. A mistake opens as its prediction against that class.
             For a regression, each image's true value.
         target: The value that a regression's page opens on, and that `truth` is for.
+        names: What to call each image; by default its file's name or its number.
         inputs: The other arguments of the model's `forward`, with one row per image.
         batch_size: Images per pass.
         failures: A list in which to note unreadable images and go on, in place of an error.
@@ -95,25 +98,34 @@ def view(
         )
     if truth is not None and (len(truth) != len(sources) or failures is not None):
         raise BicamError("truth needs one class per image, and cannot be combined with failures")
+    if names is not None and len(names) != len(sources):
+        raise BicamError(f"there are {len(names)} names for {len(sources)} images")
     if output is not None:
         check_page(output, (entry.image for entry in sources))
     loaded = load(model)
+    truths = [None] * len(sources) if truth is None else [_plain(true) for true in truth]
+    are_classes = any(isinstance(true, str) for true in truths) or set(truths) - {None} <= {0, 1}
 
     def packed(batch: Batch) -> tuple[Readout, list[dict[str, Any]]]:
         structure = model_structure(loaded, batch.inputs, name)
-        true = [None if truth is None else truth[number] for number in batch.numbers]
+        readout, true = structure.readout, [truths[number] for number in batch.numbers]
+        if readout.task == ONE_OUTPUT and truth is not None and are_classes:
+            readout = Readout.of(1, MULTI_LABEL, loaded.labels)
         count, reason = (top, "as asked") if top else _affordable(structure, len(sources))
-        readout, question = _question(structure.readout, count, true, target)
+        question = _question(readout, count, true, target)
         result = explain_batch(loaded, batch, question, name, settings)
         versus_first = replace(question, versus=result.classes[:, 0].tolist())
         contrasts = explain_batch(loaded, batch, versus_first, name, settings).values.numpy()
         facts: list[dict[str, Any]] = [{"truth": index} for index in question.beside or ()] or [
-            {"trueValue": None if value is None else float(value)} for value in true
+            {"trueValue": _number(value)} for value in true
         ]
-        return readout, [
-            _pack(result[i], readout, contrasts[i], number) | facts[i] | {"reason": reason}
-            for i, number in enumerate(batch.numbers)
-        ]
+        photos = []
+        for at, number in enumerate(batch.numbers):
+            own = Path(result.sources[at] or f"image {number + 1}").name
+            about = {"name": printable(own if names is None else str(names[number]))}
+            about |= facts[at] | {"reason": reason}
+            photos.append(about | _pack(result[at], readout, contrasts[at]))
+        return readout, photos
 
     batches = list(
         loaded.each_batch(
@@ -147,24 +159,34 @@ def view(
     return report
 
 
-def _question(
-    readout: Readout, count: int, truths: list[Any], target: Any
-) -> tuple[Readout, Question]:
+def _plain(true: Any) -> Any:
+    """A number in place of a tensor, and None in place of NaN."""
+    with failing_as("truth needs one class or one value per image", ValueError, RuntimeError):
+        true = true.item() if hasattr(true, "item") else true
+    if not isinstance(true, str | int | float | None):
+        raise BicamError(f"truth needs one class or one value per image, not {true!r}")
+    if isinstance(true, float) and true.is_integer():  # As BCE's targets are stored.
+        return int(true)
+    return None if isinstance(true, float) and not math.isfinite(true) else true
+
+
+def _number(true: Any) -> float | None:
+    if isinstance(true, str):
+        raise BicamError(f"the true value {true!r} is text, and not a number")
+    return true
+
+
+def _question(readout: Readout, count: int, truths: list[Any], target: Any) -> Question:
     """Which `count` columns the page holds. It opens on the first."""
-    has_classes = any(isinstance(true, str | int) for true in truths)
-    if readout.task == ONE_OUTPUT and has_classes:
-        readout = replace(readout, task=MULTI_LABEL)
     if readout.task == ONE_OUTPUT:
-        return readout, Question(classes=[1])
+        return Question(classes=[1])
     if readout.task == REGRESSION:
         first = readout.labels.find(target or 0)
-        return readout, Question(
-            classes=[*dict.fromkeys([first, *range(len(readout.names))])][:count]
-        )
+        return Question(classes=[*dict.fromkeys([first, *range(len(readout.names))])][:count])
     if target is not None:
         raise BicamError("target chooses among a regression's outputs, and this model has classes")
     true_classes = [None if true is None else readout.labels.find(true) for true in truths]
-    return readout, Question(top=count, beside=true_classes)
+    return Question(top=count, beside=true_classes)
 
 
 def _affordable(structure: Structure, photos: int) -> tuple[int, str]:
@@ -179,9 +201,7 @@ def _encoded(content: np.ndarray | bytes) -> str:
     return base64.b64encode(content if isinstance(content, bytes) else content.tobytes()).decode()
 
 
-def _pack(
-    result: Explanation, readout: Readout, contrasts: np.ndarray, number: int
-) -> dict[str, Any]:
+def _pack(result: Explanation, readout: Readout, contrasts: np.ndarray) -> dict[str, Any]:
     """Each class's map, and its contrast with the top class, as two 12-bit numbers a patch."""
     classes = result.classes[0].numpy()
     kept = np.sort(np.unique(classes, return_index=True)[1])
@@ -192,7 +212,6 @@ def _pack(
     jpeg, geometry = io.BytesIO(), result.geometry[0]
     Image.fromarray(result.photos[0]).save(jpeg, "JPEG", quality=88)
     return {
-        "name": printable(Path(result.sources[0] or f"image {number + 1}").name),
         "jpeg": _encoded(jpeg.getvalue()),
         "size": geometry.size,
         "grid": geometry.grid,
