@@ -33,7 +33,7 @@ TARGETS = {
     "radius - 4": lambda radius: radius - 4,
     "4 - radius": lambda radius: 4 - radius,
 }
-METHODS = ("bicam", "bicam+:balanced=false", "bicam+")
+METHODS = ("bicam", "bicam+")
 PREPROCESS = bicam.Preprocess((SIDE, SIDE))
 
 
@@ -124,7 +124,7 @@ def draw(models: list[bicam.Model], path: Path) -> None:
     cat = ImageOps.fit(Image.open(bicam.SAMPLE), (SIDE, SIDE), centering=(0, 0))
     photo, figure = plant(cat).photo, Figure(figsize=(7, 2.8), layout="constrained")
     for axes, model in zip(figure.subplots(1, len(models)), models, strict=True):
-        bicam.explain(model, photo, balanced=False).plot(ax=axes)
+        bicam.explain(model, photo).plot(ax=axes)
     figure.savefig(path, dpi=90, bbox_inches="tight")
 
 

@@ -23,7 +23,7 @@ from bicam.methods import parse_method
 
 SIDE, SHAPES = 96, 4
 CLASSES = SHAPES + 1
-"""Training also has images with no shape, or a model would know one shape by the others' absence."""
+"""Training also has images with no shape, or one shape could be known by the others' absence."""
 
 
 def draw(count: int, kinds: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:

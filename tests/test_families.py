@@ -44,7 +44,9 @@ def test_each_method_gives_a_batch_the_maps_of_single_calls_or_says_why_not(fami
     for method, settings in [(name, {}) for name in UNTRAINED] + [("bicam+", {"thorough": True})]:
         everywhere = method in ("bicam", "bicam+", "cdam", "libragrad")
         if not (
-            everywhere or family in WITH_CLASS_TOKEN or (method, pooling) == ("legrad", "mean")
+            everywhere
+            or family in WITH_CLASS_TOKEN
+            or (method == "legrad" and pooling in ("mean", "pool"))
         ):
             with pytest.raises(bicam.BicamError, match=r"not defined .* it needs"):
                 bicam.explain(module, inputs, method=method)

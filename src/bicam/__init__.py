@@ -9,7 +9,7 @@ from bicam.errors import BicamError
 if TYPE_CHECKING:
     from bicam.adversarial import Detector, attack
     from bicam.evaluation import evaluate, faithfulness, localization, randomised, similarity
-    from bicam.explanation import Explanation, explain
+    from bicam.explanation import Explanation, compare, explain
     from bicam.images import Preprocess
     from bicam.models import Model, load
     from bicam.scanning import ScanRun, scan
@@ -25,6 +25,7 @@ __all__ = [
     "Preprocess",
     "ScanRun",
     "attack",
+    "compare",
     "evaluate",
     "explain",
     "faithfulness",
@@ -44,7 +45,7 @@ SAMPLE = Path(__file__).with_name("sample.jpg")
 _HOMES = {
     "adversarial": ("Detector", "attack"),
     "evaluation": ("evaluate", "faithfulness", "localization", "randomised", "similarity"),
-    "explanation": ("Explanation", "explain"),
+    "explanation": ("Explanation", "compare", "explain"),
     "images": ("Preprocess",),
     "models": ("Model", "load"),
     "scanning": ("ScanRun", "scan"),

@@ -180,8 +180,10 @@ def attack_each(
     def attacked(batch: list[tuple[int, _Canvas]]) -> list[Attacked]:
         pixels = torch.stack([canvas.pixels for _, canvas in batch])
         clean = Inputs(pixels, rows_of(extras, [number for number, _ in batch]))
-        before, readout, _ = loaded.infer(clean.showing(preprocess.normalise(pixels)))
+        before, readout, *_ = loaded.infer(clean.showing(preprocess.normalise(pixels)))
         readout.require_classes("an attack")
+        if before.shape[1] == 1:
+            raise BicamError("an attack makes another class come first: give two prompts or more")
         if readout.as_it_is:  # An attack takes one output for a binary logit.
             readout = Readout.of(1, MULTI_LABEL, loaded.labels)
         truth = before == before.amax(1, keepdim=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from bicam.cli import adversarial, datasets, pictures
+from bicam.cli import adversarial, comparing, datasets, pictures
 from bicam.cli.output import complain
 from bicam.errors import BicamError, first_line, is_out_of_memory
 
@@ -29,6 +29,7 @@ def build() -> typer.Typer:
     for command in (
         pictures.explain,
         pictures.view,
+        comparing.compare,
         datasets.scan,
         datasets.evaluate,
         datasets.train,

@@ -55,7 +55,7 @@ def attack(
     from bicam.adversarial import attack_each
     from bicam.drawing import save_figure
     from bicam.images import list_images
-    from bicam.labels import short
+    from bicam.labels import short as without_synonyms
     from bicam.methods import parse_method
 
     name, settings = parse_method(method)
@@ -102,6 +102,7 @@ def attack(
     if as_json:
         say_json(reports)
     else:
+        short: Any = str if model.prompts else without_synonyms
         for r in reports:
             say(
                 f"{r['image']}: {short(r['before'])} -> {short(r['after'])}; wrote {r['output']}, "

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from bicam.models import Model
 
 DEFAULT_MODEL = "google/vit-base-patch16-224"
+PROMPT_MODEL = "google/siglip-base-patch16-224"
+EMBEDDING_MODEL = "facebook/dinov2-small"
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(min=0, help="The seed of everything random.")]
@@ -50,15 +52,16 @@ class ModelFlags:
     """`bicam.load`'s arguments."""
 
     name: Annotated[
-        str,
+        str | None,
         Option(
             "--model",
             "-m",
             metavar="MODEL",
             help="A Hugging Face id, a timm name, torchvision/NAME, a folder or "
-            "package.module:factory.",
+            f"package.module:factory. [default: {DEFAULT_MODEL}; with prompts, {PROMPT_MODEL}; "
+            f"to compare, {EMBEDDING_MODEL}]",
         ),
-    ] = DEFAULT_MODEL
+    ] = None
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None
     weights: Annotated[
         Path | None, Option(help="A fine-tune: a checkpoint, a saved folder or a PEFT adapter.")
@@ -67,6 +70,11 @@ class ModelFlags:
         str | None, Option(help="Which weights, in a file with several, such as model_ema.")
     ] = None
     labels: Annotated[Path | None, Option(help="Class names: one a line, or JSON.")] = None
+    prompt: Annotated[
+        list[str] | None,
+        Option(help="A text that becomes a class of a CLIP or SigLIP model. Repeatable."),
+    ] = None
+    prompts: Annotated[Path | None, Option(help="A file of such texts, one a line.")] = None
     task: Annotated[str | None, Option(help="single-label, multi-label or regression.")] = None
     output_key: Annotated[
         str | None, Option(help="The key or index to explain, of what the model returns.")
@@ -89,9 +97,12 @@ class ModelFlags:
         changes = self._preprocessing()
         from bicam.images import Preprocess
         from bicam.models.loading import open_model
+        from bicam.models.prompts import read_prompts
 
+        prompts = [*(read_prompts(self.prompts) if self.prompts else ()), *(self.prompt or ())]
+        usual = EMBEDDING_MODEL if self.task == "embedding" else DEFAULT_MODEL
         model = open_model(
-            self.name,
+            self.name or (PROMPT_MODEL if prompts else usual),
             self.weights,
             None,
             self.labels,
@@ -99,6 +110,7 @@ class ModelFlags:
             self.device,
             self.dtype,
             headless=headless,
+            prompts=prompts or None,
             revision=self.revision,
             weights_key=self.weights_key,
             output=int(key) if (key := self.output_key) and re.fullmatch(r"-?\d+", key) else key,

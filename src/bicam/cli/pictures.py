@@ -74,9 +74,11 @@ def explain(
     kind = "explanation" if saving else "figure"
     check_output(output if one_file else unused_path(output, "bicam", ".png"), read, kind)
     model = flags.load()
-    if not (images or classes or top or versus) and len(model.labels or ()) > 2:
-        top = None if model.task == REGRESSION else 2  # The sample has two objects.
-        question = Question(top=top)
+    if not (classes or top or versus) and model.task != REGRESSION:
+        if model.prompts:
+            question = Question(top=5)
+        elif not images and len(model.labels or ()) > 2:
+            question = Question(top=2)  # The sample has two objects.
 
     limit = MAX_PANELS if classes != ["all"] else 12
     reports: list[dict[str, Any]] = []
@@ -123,7 +125,7 @@ def explain(
     elif reports:
         say_model(model, task=task)
         for report in reports:
-            _say_report(report)
+            _say_report(report, synonyms=not model.prompts)
     say_skipped(skipped, as_json)
     return status_after(failures)
 
@@ -166,8 +168,11 @@ def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[s
     }
 
 
-def _say_report(report: dict[str, Any]) -> None:
-    from bicam.labels import short
+def _say_report(report: dict[str, Any], synonyms: bool) -> None:
+    from bicam import labels
+
+    def short(name: str, width: int = 26) -> str:
+        return labels.short(name, width) if synonyms else name
 
     say()
     say(report["image"])

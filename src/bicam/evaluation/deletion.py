@@ -109,7 +109,7 @@ def faithfulness(
     def curves_of(batch: Batch) -> Curves:
         part = slice(batch.numbers[0], batch.numbers[-1] + 1)
         occluder = Occluder(loaded, batch.inputs, fill, batch_size)
-        clean, readout, _ = loaded.infer(occluder.inputs)
+        clean, readout, *_ = loaded.infer(occluder.inputs)
         if explanation and explanation.logits.shape[1] != clean.shape[1]:
             raise BicamError(f"the explanation is of a model with other outputs than {loaded.name}")
         if explanation:

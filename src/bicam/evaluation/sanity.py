@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from bicam.errors import BicamError, check_choice
 from bicam.evaluation.maps import Maps, values_of
 from bicam.models import Model, Source, load
+from bicam.models.prompts import Prompted
 from bicam.models.registry import library_model
 
 PARTS = ("head", "all")
@@ -25,8 +26,11 @@ def randomised(model: Source, part: str = "all", seed: int = 0) -> Model:
         own = [m for m in module.modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1:]
         library = library_model(module)
         layers = [*(library.heads if library else own)]
+    weights: list[Tensor] = [p for layer in layers for p in layer.parameters() if p.ndim > 1]
+    if isinstance(module, Prompted):  # The texts' embeddings are its head.
+        weights = [module.texts, *(weights if part == "all" else [])]
     generator = torch.Generator().manual_seed(seed)
-    for weight in (p for layer in layers for p in layer.parameters() if p.ndim > 1):
+    for weight in weights:
         weight.copy_(
             torch.randn(weight.shape, generator=generator) * float(weight.std(correction=0))
         )

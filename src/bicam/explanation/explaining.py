@@ -83,7 +83,7 @@ def traced(
         if not inputs.pixels.sum(dtype=torch.float32).isfinite():
             raise BicamError("the input holds NaN or infinity")
         for probe_again in (False, True):
-            tracer = Tracer(model, modules, inputs, question.choose, probe_again)
+            tracer = Tracer(model, modules, inputs, question, probe_again)
             try:
                 return compute(tracer), tracer
             except Changed:
@@ -130,6 +130,7 @@ def explain_batch(
         geometry=tuple(replace(item.geometry, **placing) for item in batch.items),
         photos=tuple(batch.small_copies(model.known_preprocess)) if photos else (),
         sources=tuple(item.source for item in batch.items),
+        synonyms=readout.labels.synonyms,
     )
 
 

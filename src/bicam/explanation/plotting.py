@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 
 from bicam.drawing import Panel, Row, Style, draw_maps
 from bicam.errors import BicamError
-from bicam.labels import short
 
 if TYPE_CHECKING:
     from bicam.explanation.result import Explanation
@@ -53,9 +52,10 @@ def panels(result: "Explanation", limit: int = LIMIT, named: bool = False) -> li
 def panel(result: "Explanation", index: int, named: bool = False) -> Panel:
     """One map of one image's explanation."""
     column, values = int(result.classes[0, index]), result.values[0, index]
-    title = short(result.names[column])
+    labels = result.readout.labels
+    title = labels.short(column)
     if result.versus is not None:
-        title = f"{short(title, 12)} vs {short(result.names[int(result.versus[0])], 12)}"
+        title = f"{labels.short(column, 12)} vs {labels.short(int(result.versus[0]), 12)}"
     facts = [result.method] if named else []
     if result.readout.shows_values:
         what = "value" if result.versus is None else "difference"

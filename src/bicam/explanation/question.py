@@ -1,6 +1,6 @@
 """Which classes to explain, from `target`, `classes`, `top` and `versus`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, final
 
@@ -31,6 +31,8 @@ class Question:
     versus: list[Any] | None = None
     beside: list[int | None] | None = None
     """A class per image to add as a last column, if some image would lack its own."""
+    others: Callable[[Tensor], Tensor] | None = None
+    """From the images' embeddings, those whose cosines with them are to be explained."""
 
     @classmethod
     def of(cls, images: int, target: Any, classes: Any, top: Any, versus: Any) -> "Question":

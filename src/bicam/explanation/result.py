@@ -26,7 +26,7 @@ VERSION = 2
 """Version 1 had no regression, and its grids all start at the corner of the view."""
 _TENSORS = ("values", "classes", "logits", "versus")
 _PER_IMAGE = ("geometry", "photos", "sources")
-_SHARED = ("names", "method", "settings", "signed", "fast_path", "model", "task")
+_SHARED = ("names", "method", "settings", "signed", "fast_path", "model", "task", "synonyms")
 
 
 @final
@@ -55,6 +55,8 @@ class Explanation:
     """A small copy of each photo, as `[H, W, 3]` bytes."""
     sources: tuple[str | None, ...]
     """Each image's path, if it had one."""
+    synonyms: bool = True
+    """Whether commas in the names part synonyms. In a prompt they are text."""
 
     @cached_property
     def labels(self) -> list[list[str]]:
@@ -63,7 +65,7 @@ class Explanation:
 
     @property
     def readout(self) -> Readout:
-        return Readout(self.task, labels_for(self.names, len(self.names)))
+        return Readout(self.task, labels_for(self.names, len(self.names), self.synonyms))
 
     @property
     def probabilities(self) -> Tensor:

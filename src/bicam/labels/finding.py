@@ -15,10 +15,10 @@ from bicam.files.tables import whole_number
 WORDNET_ID = re.compile(r"n\d{8}")
 
 
-def short(name: str, width: int = 26) -> str:
+def short(name: str, width: int = 26, synonyms: bool = True) -> str:
     """A label cut down for a title: whole synonyms as far as they fit."""
     name = WORDNET_ID.sub("", name, count=1).strip(", ") or name
-    while len(name) > width and ", " in name:
+    while synonyms and len(name) > width and ", " in name:
         name = name.rpartition(", ")[0]
     return name if len(name) <= width + 8 else name[: width + 7] + "…"
 
@@ -30,6 +30,12 @@ def _fold(name: str) -> str:
 def _spellings(name: str) -> set[str]:
     words = WORDNET_ID.sub(lambda found: found[0] + ",", name, count=1)
     return {_fold(part) for part in (name, *words.split(","))} - {""}
+
+
+def _prompt_spellings(prompt: str) -> set[str]:
+    """The whole text, and "cat" for "a photo of a cat."."""
+    thing = re.sub(r"^(an? (photo|picture|image) of )?(an? |the )?|\.$", "", _fold(prompt))
+    return {_fold(prompt), thing} - {""}
 
 
 @cache
@@ -48,16 +54,22 @@ def described(name: str) -> str:
 
 @final
 class Labels:
-    """A model's class names, searchable by any synonym in any letter case."""
+    """A model's class names, searchable by any synonym in any letter case.
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = tuple(names)
+    Without `synonyms` the names are prompts, in which a comma is just text.
+    """
+
+    def __init__(self, names: Sequence[str], synonyms: bool = True) -> None:
+        self.names, self.synonyms = tuple(names), synonyms
+
+    def short(self, index: int, width: int = 26) -> str:
+        return short(self.names[index], width, self.synonyms)
 
     @cached_property
     def _by_spelling(self) -> dict[str, list[int]]:
         table = defaultdict(list)
         for index, name in enumerate(self.names):
-            for spelling in _spellings(name):
+            for spelling in _spellings(name) if self.synonyms else _prompt_spellings(name):
                 table[spelling].append(index)
         return dict(table)
 
@@ -140,15 +152,15 @@ class Labels:
         return self._list(list(found) or range(len(self.names)))
 
     def _list(self, indices: Sequence[int]) -> str:
-        shown = "; ".join(f"{index} {short(self.names[index], 40)}" for index in indices[:8])
+        shown = "; ".join(f"{index} {self.short(index, 40)}" for index in indices[:8])
         return shown + ("; ..." if len(indices) > 8 else "")
 
 
 @lru_cache(maxsize=8)
-def labels_for(names: tuple[str, ...] | None, count: int) -> Labels:
+def labels_for(names: tuple[str, ...] | None, count: int, synonyms: bool = True) -> Labels:
     """The labels of a head with `count` classes."""
     if names is None:
         return Labels([f"class {index}" for index in range(count)])
     if len(names) != count:
         raise BicamError(f"there are {len(names)} labels, but the model has {count} classes")
-    return Labels(names)
+    return Labels(names, synonyms)

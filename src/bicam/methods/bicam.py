@@ -14,10 +14,32 @@ from torch import Tensor
 
 from bicam.errors import BicamError, check_count, check_positive
 from bicam.methods._method import Method, always
-from bicam.tracing import ALL, HELD_NORMS, PLAIN, Keep, Layer, Trace, Tracer, weight_gradient
+from bicam.models import EMBEDDING
+from bicam.tracing import (
+    ALL,
+    BALANCED,
+    HELD_NORMS,
+    PLAIN,
+    Keep,
+    Layer,
+    Rules,
+    Structure,
+    Trace,
+    Tracer,
+    weight_gradient,
+)
 
 WINDOW = 2 / 3
 """The share of the layers that count, from the top."""
+
+
+def rules_for(structure: Structure, balanced: bool = False) -> Rules:
+    """Held norms share out an output's distance from zero, which for a value means nothing."""
+    if structure.readout.has_values:
+        return PLAIN
+    if balanced:
+        return BALANCED
+    return PLAIN if structure.rows and structure.readout.task != EMBEDDING else HELD_NORMS
 
 
 def tempered(rows: slice | None, temperature: float) -> Keep:
@@ -52,7 +74,7 @@ def bicam(tracer: Tracer, *, layers: int | None = None, temperature: float = 2.0
     if layers is not None and layers > structure.depth:
         raise BicamError(f"layers is {layers}, but the model has {structure.depth}")
     sites = structure.last(layers) if layers else structure.last_share(WINDOW)
-    trace = tracer.cut(tempered(rows, temperature), sites, PLAIN if rows else HELD_NORMS)
+    trace = tracer.cut(tempered(rows, temperature), sites, rules_for(structure))
     return trace.linear_maps(tracer.scores(trace.logits), lambda g: evidence(trace, g, rows))
 
 

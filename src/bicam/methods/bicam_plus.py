@@ -4,27 +4,34 @@
     e[i, j] = V[j] . g(O)[i], under LibraGrad's rules for norms and gates
     map[j] = sum over l, h, i of alpha[i, j] * (e[i, j] - centring * sum_k alpha[i, k] e[i, k])
 
-with `alpha = softmax(S / 2)` over the last two thirds of the layers, then lightly smoothed.
+with `alpha = softmax(S / temperature)` over the last two thirds of the layers, then smoothed.
 
 `thorough` also lets the gradient through `V`, adds each token's input . gradient, and averages
 over four placements of the patch grid.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.errors import check_share, check_switch
+from bicam.errors import check_positive, check_share, check_switch
 from bicam.methods._method import Cost, Method
-from bicam.methods.bicam import WINDOW, evidence, tempered
-from bicam.tracing import BALANCED, HELD_NORMS, PLAIN, Flow, Plan, Rules, Tracer
+from bicam.methods.bicam import WINDOW, evidence, rules_for, tempered
+from bicam.tracing import Flow, Plan, Pooling, Rules, Structure, Tracer
 
-TEMPERATURE, RIVALS = 2.0, 0.7
+RIVALS = 0.7
 SHIFTS = ((0, 0), (-1, -1), (1, 0), (0, 1))
 """Down and across, in thirds of a cell."""
 CLIP = 0.9
+
+
+class Tuning(NamedTuple):
+    temperature: float
+    centring: float
+    smoothing: float
 
 
 def _resample(maps: Tensor, down: Sequence[float], across: Sequence[float]) -> Tensor:
@@ -38,7 +45,7 @@ def _resample(maps: Tensor, down: Sequence[float], across: Sequence[float]) -> T
 
 
 def _shifted_view(
-    tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, centring: float
+    tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, tuning: Tuning
 ) -> Tensor:
     """Both terms `[images, classes, 2, rows, cols]` of a shifted input, moved back."""
     structure, inputs = tracer.structure, tracer.inputs.pixels
@@ -50,13 +57,13 @@ def _shifted_view(
     ]
     shifted = F.pad(inputs, (across, -across, down, -down), mode="replicate")
     trace = tracer.trace(
-        Plan(tempered(structure.rows, TEMPERATURE), Flow.VALUES, sites, rules, True), shifted
+        Plan(tempered(structure.rows, tuning.temperature), Flow.VALUES, sites, rules, True), shifted
     )
     count = len(trace.layers)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         tokens = trace.input_terms(gradients[count:])
-        attended = evidence(trace, gradients[:count], structure.rows, centring)
+        attended = evidence(trace, gradients[:count], structure.rows, tuning.centring)
         return torch.stack([attended, tokens], dim=1)
 
     at = [layer.output for layer in trace.layers] + [layer.input for layer in trace.layers]
@@ -65,8 +72,8 @@ def _shifted_view(
     return _resample(maps, *((max(-m, 0), max(m, 0)) for m in moved))
 
 
-def _thorough(tracer: Tracer, rules: Rules, rivals: float, centring: float) -> Tensor:
-    views = [_shifted_view(tracer, shift, rules, rivals, centring) for shift in SHIFTS]
+def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
+    views = [_shifted_view(tracer, shift, rules, rivals, tuning) for shift in SHIFTS]
     attended, tokens = torch.stack(views).mean(0).unbind(2)
     # A few background tokens serve as scratch space, and their terms dwarf the rest.
     limit = tokens.abs().flatten(2).quantile(CLIP, dim=2)[..., None, None]
@@ -75,24 +82,36 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, centring: float) -> T
     return (attended + tokens * sizes[0] / sizes[1].clamp(min=1e-30)) / 2
 
 
+def _usual(structure: Structure) -> Tuning:
+    """Where a pool's attention alone makes the map, it needs other settings than a stack does."""
+    if structure.pooling is not Pooling.ATTENTION:
+        return Tuning(temperature=2.0, centring=0.5, smoothing=0.25)
+    if structure.sites[-1].keys.placed.all():
+        return Tuning(temperature=4.0, centring=0.75, smoothing=0.5)
+    return Tuning(temperature=2.0, centring=0.0, smoothing=0.5)  # Class attention, as in CaiT.
+
+
 def bicam_plus(
     tracer: Tracer,
     *,
     thorough: bool = False,
     balanced: bool = True,
     rivals: float = RIVALS,
-    centring: float = 0.5,
-    smoothing: float = 0.25,
+    temperature: float | None = None,
+    centring: float | None = None,
+    smoothing: float | None = None,
 ) -> Tensor:
-    rows, sites = tracer.structure.rows, tracer.structure.last_share(WINDOW)
-    rules = BALANCED if balanced else PLAIN if rows else HELD_NORMS
+    structure, given = tracer.structure, (temperature, centring, smoothing)
+    pairs = zip(given, _usual(structure), strict=True)
+    tuning = Tuning(*(usual if own is None else own for own, usual in pairs))
+    rows, rules = structure.rows, rules_for(structure, balanced)
     if thorough:
-        return _thorough(tracer, rules, rivals, centring)
-    trace = tracer.cut(tempered(rows, TEMPERATURE), sites, rules)
+        return _thorough(tracer, rules, rivals, tuning)
+    trace = tracer.cut(tempered(rows, tuning.temperature), structure.last_share(WINDOW), rules)
     maps = trace.linear_maps(
-        tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, centring)
+        tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, tuning.centring)
     )
-    return _resample(maps, *[(smoothing / 2, smoothing / 2)] * 2)
+    return _resample(maps, *[(tuning.smoothing / 2, tuning.smoothing / 2)] * 2)
 
 
 METHOD = Method(
@@ -100,6 +119,9 @@ METHOD = Method(
     bicam_plus,
     signed=True,
     cost_of=lambda settings: Cost(4) if settings["thorough"] else Cost(1, linear=True),
-    checks=dict.fromkeys(("thorough", "balanced"), check_switch)
-    | dict.fromkeys(("rivals", "centring", "smoothing"), check_share),
+    checks={
+        **dict.fromkeys(("thorough", "balanced"), check_switch),
+        **dict.fromkeys(("rivals", "centring", "smoothing"), check_share),
+        "temperature": check_positive,
+    },
 )

@@ -17,7 +17,7 @@ _NEEDS = "cdam needs a last block whose attention starts with a linear layer on 
 
 def cdam(tracer: Tracer) -> Tensor:
     sites = tracer.structure.sites
-    blocks = [site for site in sites if site.shape[0] >= site.shape[1]] or [*sites]  # No pools.
+    blocks = [site for site in sites if not site.is_pool] or [*sites]
     steps = Steps(tracer.structure, Plan(flow=Flow.FULL, sites=blocks[-1:]))
     trace = tracer.run(steps)
     step = next((step for step in steps.steps if step.in_attention), None)

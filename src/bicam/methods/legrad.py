@@ -2,25 +2,51 @@
 
 y_l = the class's logit for the mean of layer l's output tokens
 map = sum over layers of the mean over heads and queries of relu(dy_l / dA_l)
+
+With an attention pool, y_l comes from pooling layer l's tokens, and A_l is the pool's attention.
 """
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from bicam.methods._method import CLASS_TOKEN, Method
-from bicam.tracing import Attention, Flow, Layer, Plan, Pooling, Tracer, weight_gradient
+from bicam.tracing import Attention, Flow, Layer, Plan, Pooling, Trace, Tracer, weight_gradient
+
+
+def _positive_gradients(tracer: Tracer, logits: Tensor, layers: list[Layer]) -> Tensor:
+    trace = Trace(logits, layers)
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        pulls = (weight_gradient(g, layer.kept) for g, layer in zip(gradients, layers, strict=True))
+        pairs = zip(layers, pulls, strict=True)
+        return trace.total(layer.site.paint(pull.relu_().mean((1, 2))) for layer, pull in pairs)
+
+    return trace.maps(tracer.scores(logits), read)
+
+
+def _pooling_each_layer(tracer: Tracer) -> Tensor:
+    blocks = [site for site in tracer.structure.sites if not site.is_pool]
+    if not blocks:
+        trace = tracer.trace(Plan(Attention.values, Flow.CUT))
+        return _positive_gradients(tracer, trace.logits, trace.layers)
+    maps = []
+    for layer in tracer.trace(Plan(sites=blocks, tokens=True)).layers:
+        pooled = tracer.head(layer.result, Attention.values)
+        maps.append(_positive_gradients(tracer, pooled.logits, pooled.layers))
+    return torch.stack(maps).sum(0)
 
 
 def legrad(tracer: Tracer) -> Tensor:
+    if tracer.structure.pooling is Pooling.ATTENTION:
+        return _pooling_each_layer(tracer)
     trace = tracer.trace(Plan(Attention.values, Flow.CUT, tokens=True))
 
     def own_map(layer: Layer) -> Tensor:
         assert layer.site.block is not None
-        logits = tracer.head(layer.site.block.averaged(layer.result))
-        return trace.maps(
-            tracer.scores(logits),
-            lambda g: layer.site.paint(weight_gradient(g[0], layer.kept).relu_().mean((1, 2))),
-            at=[layer.output],
-        )
+        logits = tracer.head(layer.site.block.averaged(layer.result), Attention.values).logits
+        return _positive_gradients(tracer, logits, [layer])
 
     return trace.total(map(own_map, trace.layers))
 
@@ -29,6 +55,6 @@ METHOD = Method(
     "legrad",
     legrad,
     signed=False,
-    poolings=CLASS_TOKEN | {Pooling.PATCHES},
-    needs="a final norm and head that can classify the mean token of every layer",
+    poolings=CLASS_TOKEN | {Pooling.PATCHES, Pooling.ATTENTION},
+    needs="a final norm and head that can classify the tokens of every layer",
 )

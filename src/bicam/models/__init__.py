@@ -3,6 +3,7 @@
 from bicam.models.loading import Source, load
 from bicam.models.model import Model
 from bicam.models.readout import (
+    EMBEDDING,
     MULTI_LABEL,
     ONE_OUTPUT,
     REGRESSION,
@@ -12,6 +13,7 @@ from bicam.models.readout import (
 )
 
 __all__ = [
+    "EMBEDDING",
     "MULTI_LABEL",
     "ONE_OUTPUT",
     "REGRESSION",

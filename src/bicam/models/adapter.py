@@ -15,7 +15,7 @@ State = dict[str, Tensor]
 _HEADS = ("head", "head.fc", "heads.head", "classifier", "cls_classifier")
 NO_HEAD = (
     "{name} is a backbone with no classification head: wrap it in a module that returns logits, "
-    "or fit a head with `bicam train head`"
+    "fit a head with `bicam train head`, give prompts if it has a text tower, or use compare"
 )
 
 
@@ -61,6 +61,14 @@ class Adapter(ABC):
     @abstractmethod
     def tokens(self, module: Any, inputs: Tensor) -> Tensor:
         """The last block's tokens after the final norm."""
+
+    def create_encoder(self, source: Files) -> nn.Module:
+        """The checkpoint as it is, whether or not it classifies."""
+        return self.create(source, pretrained=True, headless=True)
+
+    def embedding(self, module: Any, returned: Any) -> Any:
+        """One vector per image, of what a model with no head returns."""
+        return returned
 
     def rename(self, module: Any, state: State) -> State:
         """A saved state under the keys that the module has in memory."""

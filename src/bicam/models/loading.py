@@ -22,8 +22,10 @@ from bicam.models.freezing import check_in_memory
 from bicam.models.hub import CONFIG, WEIGHTS, Files, resolve
 from bicam.models.model import Model
 from bicam.models.outputs import Output
-from bicam.models.readout import TASKS, Readout
+from bicam.models.prompts import Prompted, read_prompts
+from bicam.models.readout import EMBEDDING, MULTI_LABEL, REGRESSION, SINGLE_LABEL, TASKS, Readout
 from bicam.models.registry import ADAPTERS, library_model, unwrap
+from bicam.models.towers import OPEN_CLIP_CONFIG, create_open_clip, open_clip_from, towers_of
 from bicam.models.weights import PEFT_CONFIG, FullWeights, PeftWeights, Weights, read_weights
 
 Source = Model | nn.Module | PathLike
@@ -42,6 +44,8 @@ def load(
     labels: PathLike | Iterable[str] | Mapping[Any, str] | None = None,
     task: str | None = None,
     output: Output | None = None,
+    prompts: PathLike | Iterable[str] | None = None,
+    tokenizer: Any = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
 ) -> Model:
@@ -58,8 +62,11 @@ def load(
         weights_key: Which set of weights to take from a file with several, such as "model_ema".
         preprocess: A `Preprocess`, a torchvision pipeline or an image processor.
         labels: Class names in order, or a text or JSON file of them.
-        task: "single-label" (softmax), "multi-label" (sigmoid) or "regression" (values).
+        task: "single-label" (softmax), "multi-label" (sigmoid), "regression" (values) or
+            "embedding" (for `compare`).
         output: What to explain of all that `forward` returns: a key, an index or a function.
+        prompts: Texts, or a .txt file of them, that become the classes of a CLIP or SigLIP model.
+        tokenizer: For the prompts, where the model does not bring its own.
         device: By default the best one present for a named model; a module stays where it is.
         dtype: Such as "bfloat16". A module is copied before its dtype or weights change.
     """
@@ -75,6 +82,8 @@ def load(
         revision=revision,
         weights_key=weights_key,
         output=output,
+        prompts=prompts,
+        tokenizer=tokenizer,
     )
 
 
@@ -91,11 +100,15 @@ def open_model(
     revision: str | None = None,
     weights_key: str | None = None,
     output: Output | None = None,
+    prompts: Any = None,
+    tokenizer: Any = None,
 ) -> Model:
     """`load`, optionally accepting a backbone that is about to be given a head."""
     given: dict[str, Any] = {}
-    if preprocess is not None:
-        given["preprocess"] = Preprocess.convert(preprocess)
+    texts = None if prompts is None else read_prompts(prompts)
+    if texts and (output is not None or task in (REGRESSION, EMBEDDING)):
+        raise BicamError("prompts are classes, and go with no output, regression or embedding")
+    is_encoder = bool(texts) or task == EMBEDDING
     if labels is not None:
         given["labels"] = read_labels(labels)
     if task is not None:
@@ -121,7 +134,7 @@ def open_model(
         tuned = None if weights is None else read_weights(weights, weights_key)
         if is_path(source):
             with failing_as(f"cannot load the model {str(source)!r}"):
-                model = _open(source, revision, tuned, headless)
+                model = _open(source, revision, tuned, headless, is_encoder)
             device = device or torch.accelerator.current_accelerator(check_available=True)
         elif isinstance(source, Model | nn.Module):
             if revision is not None:
@@ -140,17 +153,57 @@ def open_model(
             with failing_as(f"cannot use the device {device}"):
                 model.module.to(device=device, dtype=dtype)
 
+        if texts:
+            model = _with_prompts(model, texts, tokenizer or getattr(preprocess, "tokenizer", None))
+
+    towers = towers_of(_without_prompts(model.module)) if is_encoder else None
+    if (
+        towers
+        and (preprocess is not None or not model.preprocess)
+        and (own := towers.preprocess(preprocess))
+    ):
+        given["preprocess"] = own
+    elif preprocess is not None:
+        given["preprocess"] = Preprocess.convert(preprocess)
     model = replace(model, **given) if given else model
+    if model.prompts and model.labels and len(model.labels) != len(model.prompts):
+        raise BicamError(f"there are {len(model.labels)} labels for {len(model.prompts)} prompts")
     if not headless and model.output is None and (library := library_model(model.module)):
         if not library.heads and not model.stated_task:
             raise BicamError(NO_HEAD.format(name=model.name))
         count = getattr(library.heads and library.heads[0], "out_features", 0)
-        if labels is not None and count:
+        if labels is not None and count and model.stated_task != EMBEDDING:
             Readout.of(count, model.stated_task, model.labels)  # Checks the number of labels.
     return model
 
 
-def _open(source: PathLike, revision: str | None, tuned: Weights | None, headless: bool) -> Model:
+def _without_prompts(module: nn.Module) -> nn.Module:
+    return module.model if isinstance(module, Prompted) else module
+
+
+def _with_prompts(model: Model, prompts: tuple[str, ...], tokenizer: Any) -> Model:
+    module = _without_prompts(model.module)
+    if not (towers := towers_of(module)):
+        raise BicamError(
+            f"{model.name} has no text tower: prompts need a whole CLIP, SigLIP or open_clip model"
+        )
+    tokenizer = tokenizer or getattr(model.module, "tokenizer", None)
+    steps = model.preprocess
+    with suppress(BicamError):  # Its own can no longer be found once it is wrapped.
+        steps = steps or model.require_preprocess()
+    return replace(
+        model,
+        module=Prompted(module, prompts, tokenizer),
+        preprocess=steps,
+        labels=prompts,
+        prompts=prompts,
+        stated_task=SINGLE_LABEL if towers.bias is None else MULTI_LABEL,
+    )
+
+
+def _open(
+    source: PathLike, revision: str | None, tuned: Weights | None, headless: bool, is_encoder: bool
+) -> Model:
     """A model that is ready for `tuned`, with no weights of its own where those replace them."""
     name = str(source)
     if _FACTORY.fullmatch(name):
@@ -163,7 +216,14 @@ def _open(source: PathLike, revision: str | None, tuned: Weights | None, headles
         model = module if isinstance(module, Model) else _describe(module, name)
         # A factory may hand out one module again and again.
         return replace(model, module=copy.deepcopy(model.module)) if tuned else model
+    if name.startswith("open_clip/") and not Path(name).is_dir():
+        _, architecture, *tag = name.split("/", 2)
+        return _describe(create_open_clip(architecture, tag[0] if tag else None), name)
     place = _locate(source, revision)
+    if isinstance(place, Files) and _is_for_open_clip(place, is_encoder):
+        return _describe(open_clip_from(place), name)
+    if isinstance(place, Files) and is_encoder and not place.find(PEFT_CONFIG, trained.DESCRIPTION):
+        return _describe(_by_config(place).create_encoder(place).eval(), name, download=True)
     headless = headless or bool(tuned and tuned.replaces_head)
     if isinstance(place, Files) and place.find(PEFT_CONFIG):
         adapter = PeftWeights(place)
@@ -172,6 +232,13 @@ def _open(source: PathLike, revision: str | None, tuned: Weights | None, headles
         applied = hasattr(base.module, "peft_config")
         return base if applied else _tune(base, adapter, keep_labels=False)
     return _create(name, place, not isinstance(tuned, FullWeights), headless)
+
+
+def _is_for_open_clip(files: Files, is_encoder: bool) -> bool:
+    """timm's repositories of CLIP models also have a config, of the image tower alone."""
+    if files.find(CONFIG) and (not is_encoder or "model_type" in files.read(CONFIG)):
+        return False
+    return bool(files.find(OPEN_CLIP_CONFIG))
 
 
 def _locate(source: PathLike, revision: str | None) -> Files | str:
@@ -195,7 +262,7 @@ def _locate(source: PathLike, revision: str | None) -> Files | str:
             return f"timm/{rest}@{revision}" if revision else f"timm/{rest}"
         if not owner:
             raise BicamError(f"unknown model {name!r}: it is no timm name, OWNER/NAME or folder")
-    return resolve(name, revision, CONFIG, PEFT_CONFIG)
+    return resolve(name, revision, CONFIG, PEFT_CONFIG, OPEN_CLIP_CONFIG)
 
 
 def _base_of(files: Files) -> Files | str:

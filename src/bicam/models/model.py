@@ -23,9 +23,11 @@ from bicam.images import (
     list_images,
     read_extras,
 )
+from bicam.labels import labels_for
+from bicam.models.embedding import embed
 from bicam.models.freezing import frozen
 from bicam.models.outputs import Output, pick
-from bicam.models.readout import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Reading, Readout
+from bicam.models.readout import EMBEDDING, MULTI_LABEL, REGRESSION, SINGLE_LABEL, Reading, Readout
 from bicam.models.registry import call, library_model
 from bicam.models.squashing import Squashes
 
@@ -44,6 +46,7 @@ class Model:
     stated_task: str | None = None
     """By the user or the model's config. Without one, the output's form decides."""
     output: Output | None = None
+    prompts: tuple[str, ...] | None = None
     stated_device: bool = False
     """Whether the user chose the device, so that a cluster's workers must keep to its kind."""
 
@@ -81,6 +84,16 @@ class Model:
         """
         weight = self._weight()
         inputs = inputs.to(weight.device, weight.dtype)
+        if self.stated_task == EMBEDDING:
+            returned = (embed if self.output is None else call)(
+                self.module, inputs.pixels, **inputs.extras
+            )
+            vectors = pick(returned, self.output, len(inputs), self.name).float()
+            return Reading(vectors, Readout.of(1, EMBEDDING, None), False)
+        if self.prompts:
+            logits, neutral = self.module(inputs.pixels, **inputs.extras)
+            labels = labels_for(self.labels, len(self.prompts), self.labels != self.prompts)
+            return Reading(logits, Readout(self.task, labels), False, neutral)
         squashes = Squashes() if may_squash and self.stated_task != REGRESSION else None
         with squashes or nullcontext():
             returned = call(self.module, inputs.pixels, **inputs.extras)

@@ -10,7 +10,8 @@ from bicam.errors import BicamError
 from bicam.labels import Labels, labels_for
 
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single-label", "multi-label", "regression"
-TASKS = (SINGLE_LABEL, MULTI_LABEL, REGRESSION)
+EMBEDDING = "embedding"
+TASKS = (SINGLE_LABEL, MULTI_LABEL, REGRESSION, EMBEDDING)
 """What a user may state."""
 ONE_OUTPUT = "one-output"
 """One number z and no stated task. It is shown as a value, and class 0 still means -z."""
@@ -31,6 +32,8 @@ class Readout:
         cls, count: int, stated: str | None, names: tuple[str, ...] | None, sigmoid: bool = False
     ) -> "Readout":
         """For `count` outputs, the task that the user stated, and whether a sigmoid follows."""
+        if stated == EMBEDDING:
+            return cls(EMBEDDING, labels_for(("cosine",), 1))
         if stated == REGRESSION:
             numbered = tuple(f"output {index}" for index in range(count))
             unnamed = numbered if count > 1 else ("output",)
@@ -52,9 +55,18 @@ class Readout:
         return self.labels.names
 
     @property
-    def shows_values(self) -> bool:
-        """Whether a user is shown a column's own value, and no probability."""
+    def has_values(self) -> bool:
+        """Whether a column is a quantity, for which zero is a value like any other."""
         return self.task in (REGRESSION, ONE_OUTPUT)
+
+    @property
+    def shows_values(self) -> bool:
+        """Whether a user is shown a column's own value, and no probability.
+
+        A softmax over one prompt is always 1, and would only mislead.
+        """
+        is_alone = self.task == SINGLE_LABEL and len(self.names) == 1
+        return self.has_values or self.task == EMBEDDING or is_alone
 
     def columns(self, outputs: Tensor) -> Tensor:
         """A lone logit z is two classes, -z and z."""
@@ -62,8 +74,8 @@ class Readout:
         return torch.cat([-outputs, outputs], dim=1) if mirrored else outputs
 
     def probabilities(self, columns: Tensor) -> Tensor:
-        """NaN for a regression, which has none."""
-        if self.task == REGRESSION:
+        """NaN for a regression or a cosine, which have none."""
+        if self.task in (REGRESSION, EMBEDDING):
             return torch.full_like(columns, torch.nan)
         return columns.softmax(-1) if self.task == SINGLE_LABEL else columns.sigmoid()
 
@@ -80,27 +92,33 @@ class Readout:
     def by_default(self, columns: Tensor) -> Tensor:
         """The columns to explain when none is asked for: the best class, or every value."""
         every = torch.arange(columns.shape[1], device=columns.device).expand_as(columns)
-        if self.task == REGRESSION:
+        if self.task in (REGRESSION, EMBEDDING):
             return every
         return every[:, 1:] if self.as_it_is else _best(columns)
 
-    def against_rivals(self, columns: Tensor, rivals: float) -> Tensor:
+    def against_rivals(
+        self, columns: Tensor, rivals: float, neutral: Tensor | None = None
+    ) -> Tensor:
         """Each softmax logit less `rivals` times the logsumexp of the others; at 1, its log-odds.
 
-        Other columns do not compete, and stay as they are.
+        Other columns do not compete. Prompts also lose what is left of their `neutral` logit.
         """
-        if not rivals or self.task != SINGLE_LABEL:
-            return columns
+        rivals = rivals if self.task == SINGLE_LABEL and columns.shape[1] > 1 else 0.0
+        baseline = 0 if neutral is None else (1 - rivals) * neutral
+        if not rivals:
+            return columns - baseline
         # `log(1 - p)` is accurate for all but the top class, which is summed afresh.
         top = self.predicted(columns)
         but_top = columns.masked_fill(top, -torch.inf).logsumexp(1, keepdim=True)
         log_rest = (-columns.softmax(1).masked_fill(top, 0)).log1p()
         others = torch.where(top, but_top, columns.logsumexp(1, keepdim=True) + log_rest)
-        return columns - rivals * others
+        return columns - rivals * others - baseline
 
     def require_classes(self, what: str) -> None:
         if self.task == REGRESSION:
             raise BicamError(f"{what} needs classes, and a regression has values")
+        if self.task == EMBEDDING:
+            raise BicamError(f"{what} needs classes, and an embedding has none: use compare")
 
 
 class Reading(NamedTuple):
@@ -110,6 +128,8 @@ class Reading(NamedTuple):
     readout: Readout
     unsquashed: bool
     """Whether the model's own final softmax or sigmoid was looked through."""
+    neutral: Tensor | None = None
+    """What prompts stand against, `[images, 1]`."""
 
 
 def _best(columns: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -25,6 +25,10 @@ _TASKS = {
     "multi_label_classification": MULTI_LABEL,
     "regression": REGRESSION,
 }
+TOKENIZER_FILES = (
+    *("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"),
+    *("spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
+)
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -78,6 +82,28 @@ def _processor(folder: Path, *contents: bytes) -> Preprocess:
         return Preprocess.convert(_read(AutoImageProcessor, folder))
 
 
+def tokenizer_of(module: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    files = _origin(module, download=True)
+    if not files or not [name for name in TOKENIZER_FILES if files.find(name)]:
+        raise BicamError(
+            f"{type(module).__name__} comes with no tokenizer: give load() one, or its processor "
+            "as preprocess"
+        )
+    with failing_as(f"cannot use the tokenizer of {files}"):
+        return _read(AutoTokenizer, files.folder)
+
+
+def image_processor_of(module: Any) -> Any:
+    from transformers import AutoImageProcessor
+
+    files = _origin(module, download=True)
+    if not files or not [name for name in _PROCESSORS if files.find(name)]:
+        return None
+    return _read(AutoImageProcessor, files.folder)
+
+
 @lru_cache(maxsize=32)
 def _parameters(forward: Any) -> list[str]:
     return list(inspect.signature(forward).parameters)
@@ -118,6 +144,43 @@ class Transformers(Adapter):
         module.name_or_path = module.config.name_or_path = str(source)
         module.bicam_files = source
         return module
+
+    def create_encoder(self, source: Files) -> nn.Module:
+        import torch
+        import transformers
+
+        config = _read(transformers.AutoConfig, source.folder)
+        saved_as = (config.architectures or [""])[0]
+        if "ForImageClassification" in saved_as:
+            return self.create(source, pretrained=True, headless=False)
+        if source.repository:
+            source.weights()
+        kind = (
+            getattr(transformers, saved_as)
+            if saved_as.endswith("WithProjection")
+            else transformers.AutoModel
+        )
+        options = {"config": config, "dtype": torch.float32, "weights_only": True}
+        module, report = _read_model(kind, source.folder, **options)
+        missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
+        check_fit(missing, (), [key for key, *_ in report["mismatched_keys"]])
+        module.name_or_path = module.config.name_or_path = str(source)
+        module.bicam_files = source
+        return module
+
+    def embedding(self, module: Any, returned: Any) -> Any:
+        """ViT's pooler is a dense layer that most checkpoints never trained, so it is left out."""
+        if not isinstance(returned, Mapping):
+            return returned
+        if "image_embeds" in returned:
+            return returned["image_embeds"]
+        has_dense_pooler = hasattr(getattr(module, "pooler", None), "dense")
+        if "pooler_output" in returned and not has_dense_pooler:
+            return returned["pooler_output"]
+        tokens = returned["last_hidden_state"]
+        if hasattr(getattr(module, "embeddings", None), "cls_token"):
+            return tokens[:, 0]
+        return tokens.mean(1) if tokens.ndim == 3 else tokens.mean((2, 3))
 
     def _pretrained(self, files: Files, config: Any, headless: bool) -> Any:
         import torch

@@ -5,6 +5,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -26,7 +27,7 @@ from bicam.images import (
     rows_of,
     small_copy,
 )
-from bicam.labels import short
+from bicam.labels import Labels
 from bicam.methods import DEFAULT, find_method
 from bicam.models import REGRESSION, Source, load
 from bicam.models.identity import mismatch
@@ -67,6 +68,10 @@ class ScanRun:
         """The explained images' rows, sorted by path, with these columns or with all."""
         return rows_in_order(shard_paths(self.folder, "part"), list(columns) or None)
 
+    @cached_property
+    def _labels(self) -> Labels:
+        return Labels(self.settings["labels"], self.settings.get("synonyms", True))
+
     @property
     def _has_values(self) -> bool:
         return self.settings["task"] == REGRESSION
@@ -106,14 +111,14 @@ class ScanRun:
         )
         labelled = sum(count for (true, _), count in pairs.items() if true is not None)
         wrong = Counter({pair: n for pair, n in pairs.items() if pair[0] not in (None, pair[1])})
-        names = self.settings["labels"]
+        name = self._labels.short
         return {
             "images": pairs.total(),
             "labelled": labelled,
             "mistakes": wrong.total(),
             "accuracy": 1 - wrong.total() / labelled if labelled else None,
             "confusions": [
-                {"true": short(names[true]), "predicted": short(names[predicted]), "count": count}
+                {"true": name(true), "predicted": name(predicted), "count": count}
                 for (true, predicted), count in wrong.most_common(5)
             ],
         }
@@ -151,6 +156,7 @@ class ScanRun:
             geometry=(geometry,),
             photos=(photo,),
             sources=(row["path"],),
+            synonyms=self._labels.synonyms,
         )
 
     def _image(self, row: Mapping[str, Any]) -> Photo:
@@ -210,7 +216,7 @@ class ScanRun:
             Panel(
                 means[i][0],
                 Geometry.whole(*shape),
-                short(self.settings["labels"][i]),
+                self._labels.short(i),
                 f"mean of {means[i][1]} images",
                 signed,
                 scale,

@@ -75,6 +75,7 @@ def scan(
         **identity.fields,
         "task": readout.task,
         "labels": readout.names,
+        "synonyms": readout.labels.synonyms,
         "target": explained,
         **method_facts(name, given),
     }
@@ -110,6 +111,7 @@ def _with_task(
 
 def _explained_output(readout: Readout, target: Any) -> int | None:
     if readout.task != REGRESSION:
+        readout.require_classes("a scan")
         if target is not None:
             raise BicamError(
                 "target chooses among a regression's outputs, and this model has classes"

@@ -5,21 +5,25 @@ from typing import Any, final
 
 from torch import Tensor
 
+from bicam.tracing.attention import Keep
 from bicam.tracing.passes import Flow, Pass, Plan
 from bicam.tracing.structure import Structure
 
 
 @final
 class Bypass(Pass):
-    """Every block gives the same `tokens`, so only what follows the blocks does any work."""
+    """Every block but a pool gives the same `tokens`, so only the head does any work."""
 
-    def __init__(self, structure: Structure, tokens: Tensor) -> None:
-        super().__init__(structure, Plan(flow=Flow.FULL, tokens=True))
+    def __init__(self, structure: Structure, tokens: Tensor, keep: Keep) -> None:
+        super().__init__(structure, Plan(keep, Flow.FULL, tokens=True))
         self.tokens = tokens
 
     def run_block(self, forward: Callable[[Tensor], Any], tokens: Tensor) -> Any:
-        site = self.next_site()
+        site = self.upcoming_site()
         assert site is not None
+        if site.is_pool:
+            return forward(tokens)
+        self.next_site()
         assert site.block is not None
         results = site.block.results
         return self.tokens if results is None else (self.tokens, *[None] * (results - 1))

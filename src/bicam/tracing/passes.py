@@ -150,19 +150,19 @@ class Pass(Watcher):
 
     def next_site(self) -> Site | None:
         """Count one more attention call, and give its site."""
-        site = self._upcoming()
+        site = self.upcoming_site()
         self.calls += 1
         if site is self.structure.sites[-1]:
             self.rules = self.rules_for(in_head=True)
         return site
 
-    def _upcoming(self) -> Site | None:
+    def upcoming_site(self) -> Site | None:
         if self.calls >= len(self.structure.calls):
             raise Changed
         return self.structure.calls[self.calls]
 
     def _enter(self, thread: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread or self._upcoming() not in self.sites:
+        if threading.get_ident() != thread or self.upcoming_site() not in self.sites:
             return forward(*args, **kwargs)
         given = first_tensor([*args, *kwargs.values()])
         assert given is not None

@@ -35,7 +35,7 @@ def structure_of(
     if again or _known.get(model.module, (None,))[0] != signature:
         _known[model.module] = signature, {}
     known = _known[model.module][1]
-    key = inputs.kind, model.output, model.stated_task, model.labels
+    key = inputs.kind, model.output, model.stated_task, model.labels, model.prompts
     alone = key, "for one image only"
     if found := known.get(key) or (len(inputs) == 1 and known.get(alone)):
         return found
@@ -75,9 +75,7 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs) -> Structure:
     sites = _sites(survey.placed, read)
     _check_one_view(model, sites)
     site_of = {id(call): site for call, site in zip(survey.placed, sites, strict=True)}
-    pools = all(
-        call.is_pool for call, site in zip(survey.placed, sites, strict=True) if site.is_read
-    )
+    pools = all(site.is_pool for site in sites if site.is_read)
     rows = None if pools else _token_rows(sites, read)
     structure = Structure(
         calls=tuple(site_of.get(id(call)) for call in survey.calls),

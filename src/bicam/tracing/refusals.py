@@ -39,7 +39,8 @@ def check_survey(survey: Survey, reading: Reading) -> None:
     if not model.stated_task and not model.labels and _is_embedding(survey, reading):
         raise BicamError(
             f"{model.name} returns an embedding of {output.shape[1]} numbers, not classes: add a "
-            "head (`bicam train head`). If they are classes or values after all, state the task"
+            "head (`bicam train head`), or use compare. If they are classes or values after all, "
+            "state the task"
         )
 
 

@@ -21,6 +21,12 @@ class Pooling(Enum):
     MIXED = "windows, stages, branches or mixed attention weights"
 
 
+def is_pool(shape: tuple[int, int]) -> bool:
+    """Whether a few queries gather from more keys."""
+    queries, keys = shape
+    return queries <= 32 and queries < keys
+
+
 class Block(NamedTuple):
     """The largest module around one attention whose input and result are the same tokens."""
 
@@ -68,6 +74,10 @@ class Site:
     @property
     def grid(self) -> Grid:
         return self.keys.grid
+
+    @property
+    def is_pool(self) -> bool:
+        return is_pool(self.shape)
 
     @property
     def windows(self) -> int:

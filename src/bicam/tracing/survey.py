@@ -23,7 +23,7 @@ from bicam.tracing.origins import Origins, boxes_of, set_boxes
 from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
 from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.spellings import every_spelling
-from bicam.tracing.structure import Block
+from bicam.tracing.structure import Block, is_pool
 from bicam.tracing.watcher import SOFTMAXES, Watcher
 
 MAX_TOKENS = 16_384
@@ -45,11 +45,6 @@ class Call:
     leaf: Any = None
     block: Block | None = None
     projection: nn.Module | None = None
-
-    @property
-    def is_pool(self) -> bool:
-        """A few queries gather from many keys."""
-        return self.shape[0] <= min(32, self.shape[1] - 1)
 
 
 @final
@@ -218,7 +213,7 @@ class Survey(Watcher):
         is_residual = result.shape == given.shape and source in graphs.walk(
             result.grad_fn, lambda node: node is source or graphs.is_product(node)
         )
-        if not is_residual and not call.is_pool:
+        if not is_residual and not is_pool(call.shape):
             return
         found = boxes_of(given)
         channels = 1 if found is not None and found.shape[-1:] != (1,) else -1

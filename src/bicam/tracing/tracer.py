@@ -1,14 +1,15 @@
 """What a method is given: passes over a batch, and the scores that it must explain."""
 
 from collections.abc import Callable, Collection
-from typing import final
+from typing import Protocol, final
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bicam.errors import BicamError, NotFiniteError
 from bicam.images import Inputs
-from bicam.models import Model, Readout
+from bicam.models import EMBEDDING, Model, Readout
 from bicam.tracing.attention import Keep
 from bicam.tracing.bypass import Bypass
 from bicam.tracing.fast import FastPass
@@ -18,8 +19,16 @@ from bicam.tracing.rules import Rules
 from bicam.tracing.structure import Changed, Site, Structure
 from bicam.tracing.trace import Trace
 
-Choose = Callable[[Tensor, Readout], tuple[Tensor, Tensor | None]]
-"""Gives the columns to explain `[images, classes]`, and any to compare with `[images, 1]`."""
+
+class Asked(Protocol):
+    """What the user wants explained."""
+
+    @property
+    def others(self) -> Callable[[Tensor], Tensor] | None:
+        """From embeddings, those whose cosines with them are the columns."""
+
+    def choose(self, logits: Tensor, readout: Readout) -> tuple[Tensor, Tensor | None]:
+        """The columns to explain `[images, classes]`, and any to compare with `[images, 1]`."""
 
 
 @final
@@ -31,17 +40,23 @@ class Tracer:
     versus: Tensor | None
 
     def __init__(
-        self, model: Model, modules: list[nn.Module], inputs: Inputs, choose: Choose, again: bool
+        self, model: Model, modules: list[nn.Module], inputs: Inputs, asked: Asked, again: bool
     ) -> None:
-        self.model, self.modules, self.inputs, self._choose = model, modules, inputs, choose
+        self.model, self.modules, self.inputs, self._asked = model, modules, inputs, asked
         self.structure: Structure = structure_of(model, modules, inputs, again)
         self.took_fast_path = False
         self._is_second_try = again
+        self._neutral: Tensor | None = None
+        self._others: Tensor | None = None
+        if self.structure.readout.task == EMBEDDING and not asked.others:
+            raise BicamError(f"{model.name} gives an embedding, which has no classes: use compare")
 
     def forward(self, pixels: Tensor | None = None) -> Tensor:
         """The model's columns for the batch, or for changed copies of its images."""
         inputs = self.inputs if pixels is None else self.inputs.showing(pixels)
-        return self.model.read(inputs, self.structure.unsquashed).columns
+        reading = self.model.read(inputs, self.structure.unsquashed)
+        self._neutral = reading.neutral
+        return reading.columns
 
     def run(self, traced: Pass, forward: Callable[[], Tensor] | None = None) -> Trace:
         if traced.plan.tokens and not all(site.block for site in traced.sites):
@@ -78,24 +93,36 @@ class Tracer:
             raise Changed  # The head may have started to read patches.
         return self.trace(plan, pixels)
 
-    def head(self, tokens: Tensor) -> Tensor:
-        """The logits that the final norm and the head give if the blocks end in these tokens."""
-        return Bypass(self.structure, tokens).run(self.forward)
+    def head(self, tokens: Tensor, keep: Keep) -> Trace:
+        """What the final norm, any pool and the head give if the blocks end in these tokens."""
+        return self.run(Bypass(self.structure, tokens, keep))
 
     def settle(self, logits: Tensor) -> None:
         if not logits.isfinite().all():
             raise NotFiniteError(f"the output of {self.model.name} holds NaN or infinity")
         if not hasattr(self, "logits"):
             self.logits = logits.detach()
-            self.classes, self.versus = self._choose(self.logits, self.structure.readout)
+            if self._asked.others:
+                self._others = F.normalize(self._asked.others(self.logits))
+                self.logits = self._cosines(self.logits)
+            self.classes, self.versus = self._asked.choose(self.logits, self.structure.readout)
+
+    def _cosines(self, embeddings: Tensor) -> Tensor:
+        """With the length held: the true gradient would remove the direction that is shared."""
+        assert self._others is not None
+        length = embeddings.detach().norm(dim=1, keepdim=True).clamp(min=1e-12)
+        with torch.autocast(embeddings.device.type, enabled=False):
+            return embeddings / length @ self._others.T
 
     def scores(self, per_class: Tensor, rivals: float = 0.0) -> Tensor:
         """From `[images, all classes, ...]`, the explained classes' entries, less `versus`'s.
 
-        With no `versus`, each class stands against that share of its rivals, if it has any.
+        With no `versus`, each class stands against that share of its rivals, if it has any, and
+        each prompt against the neutral logit of the latest pass.
         """
+        per_class = per_class if self._others is None else self._cosines(per_class)
         if self.versus is None:
-            per_class = self.structure.readout.against_rivals(per_class, rivals)
+            per_class = self.structure.readout.against_rivals(per_class, rivals, self._neutral)
         image = torch.arange(len(per_class), device=per_class.device)[:, None]
         chosen = per_class[image, self.classes]
         return chosen if self.versus is None else chosen - per_class[image, self.versus]

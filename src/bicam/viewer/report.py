@@ -19,7 +19,6 @@ from bicam.errors import BicamError, check_choice, check_count, failing_as, prin
 from bicam.explanation import Explanation, Question, explain_batch, model_structure
 from bicam.files import PathLike, check_output, save_output
 from bicam.images import Batch, Extras, Images, Progress, list_images
-from bicam.labels import short
 from bicam.methods import DEFAULT, METHODS, find_method, parse_method
 from bicam.models import MULTI_LABEL, ONE_OUTPUT, REGRESSION, Readout, Source, load
 from bicam.tracing import Structure
@@ -149,7 +148,7 @@ def view(
         "showsValues": readout.shows_values,
         "count": 1 if readout.task == ONE_OUTPUT else len(readout.names),
         "names": readout.names,
-        "short": [short(label) for label in readout.names],
+        "short": [readout.labels.short(index) for index in range(len(readout.names))],
         "palette": {key.lower(): value for key, value in vars(palette).items() if key.isupper()},
         "photos": [photo for _, photos in batches for photo in photos],
     }
