@@ -1,8 +1,8 @@
 """Does the map find the object on each kind of attention? python benchmarks/shapes.py [KIND...]
 
 A small member of each family is trained to name a shape at a random place among clutter. The
-table gives how often the map's peak lies on the shape, in held-out images. Trained weights are
-kept under runs/shapes.
+table gives how often, in held-out images, the map's peak lies on the shape and (in brackets) in
+its bounding box. Trained weights are kept under runs/shapes.
 """
 
 import argparse
@@ -138,6 +138,12 @@ def trained(kind: str, seed: int) -> nn.Module:
     return module.eval()
 
 
+def pointing(maps: bicam.Explanation | Tensor, masks: Tensor) -> str:
+    boxes = masks.any(1, keepdim=True) & masks.any(2, keepdim=True)
+    shares = (bicam.localization(maps, target)["pointing"].mean() for target in (masks, boxes))
+    return "{:.0%} ({:.0%})".format(*shares)
+
+
 def main(options: argparse.Namespace) -> None:
     images, classes, masks = draw(
         options.images, SHAPES, torch.Generator().manual_seed(1000 + options.seed)
@@ -147,22 +153,21 @@ def main(options: argparse.Namespace) -> None:
         f"| Kind | Accuracy | Map | {' | '.join(titles)} | Centre |\n|{'---|' * (len(titles) + 4)}"
     )
     for kind in options.kinds or MEMBERS:
-        module, pointing = trained(kind, options.seed), []
+        module, maps = trained(kind, options.seed), []
         for name, settings in map(parse_method, options.methods):
             result = bicam.explain(module, images, target=classes, method=name, **settings)
-            pointing.append(bicam.localization(result, masks)["pointing"].mean())
+            maps.append(result)
         grid = tuple(result.values.shape[2:])
-        centre = control_map("centre", grid, "", 0).expand(len(images), -1, -1)
-        pointing.append(bicam.localization(centre, masks)["pointing"].mean())
+        maps.append(control_map("centre", grid, "", 0).expand(len(images), -1, -1))
         accuracy = (result.logits.argmax(1) == classes).float().mean()
         cells = [MEMBERS[kind][0], f"{accuracy:.0%}", "{} x {}".format(*grid)]
-        print(f"| {' | '.join(cells + [f'{share:.0%}' for share in pointing])} |", flush=True)
+        print(f"| {' | '.join(cells + [pointing(each, masks) for each in maps])} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help=", ".join(MEMBERS))
     parser.add_argument("--methods", nargs="+", default=["bicam+", "bicam"])
-    parser.add_argument("--images", type=int, default=200)
+    parser.add_argument("--images", type=int, default=400)
     parser.add_argument("--seed", type=int, default=1)
     main(parser.parse_args())

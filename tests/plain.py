@@ -29,7 +29,7 @@ class Recorder:
         model = copy.deepcopy(model)
         for module in model.modules():
             if isinstance(module, nn.MultiheadAttention):
-                module.forward = lambda x, *_, m=module, **__: (self.multi_head(m, x), None)
+                module.forward = lambda *x, m=module, **__: (self.multi_head(m, x), None)
         patches = [
             mock.patch.object(F, "scaled_dot_product_attention", self.fused),
             mock.patch.object(F, "softmax", lambda s, *_, **__: self.softmax(s)),
@@ -62,8 +62,8 @@ class Recorder:
         scores = MATMUL(q, k.mT) * (scale or q.shape[-1] ** -0.5)
         return self.matmul(self.softmax(scores if attn_mask is None else scores + attn_mask), v)
 
-    def multi_head(self, module, x):
-        parts = F.linear(x, module.in_proj_weight, module.in_proj_bias).chunk(3, -1)
+    def multi_head(self, module, inputs):
+        parts = map(F.linear, inputs, module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3))
         q, k, v = (p.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for p in parts)
         return module.out_proj(self.fused(q, k, v).transpose(1, 2).flatten(2))
 
