@@ -27,7 +27,10 @@ CLASSES = SHAPES + 1
 
 
 def draw(count: int, kinds: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Images of a disc, a square, a triangle or a cross, with their classes and masks."""
+    """Images of a disc, a square, a triangle or a cross, with their classes and masks.
+
+    Each also has a ring that is as bright as the shape and says nothing of the class.
+    """
 
     def uniform(low: float, high: float, *shape: int) -> Tensor:
         return low + (high - low) * torch.rand(count, *shape, generator=generator)
@@ -46,6 +49,9 @@ def draw(count: int, kinds: int, generator: torch.Generator) -> tuple[Tensor, Te
     classes = torch.randint(kinds, (count,), generator=generator)
     masks = torch.stack([*shapes, reach < 0], 1)[torch.arange(count), classes]
     clutter = F.interpolate(uniform(-1.5, 0.5, 3, 7, 7), SIDE, mode="bicubic")
+    opposite = (centre - 12 + uniform(0.4, 0.6, 2, 1, 1) * (SIDE - 24)) % (SIDE - 24) + 12
+    distance = torch.hypot(at[:, None] - opposite[:, 0], at - opposite[:, 1])
+    clutter = torch.where((distance[:, None] - 9).abs() < 3.5, uniform(0.7, 1.7, 3, 1, 1), clutter)
     images = torch.where(masks[:, None], uniform(0.7, 1.7, 3, 1, 1), clutter)
     return images + uniform(-0.2, 0.2, 3, SIDE, SIDE), classes, masks
 
