@@ -163,7 +163,7 @@ def main(options: argparse.Namespace) -> None:
         for name, settings in map(parse_method, options.methods):
             result = bicam.explain(module, images, target=classes, method=name, **settings)
             maps.append(result)
-        grid = tuple(result.values.shape[2:])
+        grid = tuple(maps[0].values.shape[2:])
         maps.append(control_map("centre", grid, "", 0).expand(len(images), -1, -1))
         accuracy = (result.logits.argmax(1) == classes).float().mean()
         cells = [MEMBERS[kind][0], f"{accuracy:.0%}", "{} x {}".format(*grid)]
@@ -173,7 +173,7 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help=", ".join(MEMBERS))
-    parser.add_argument("--methods", nargs="+", default=["bicam+", "bicam"])
+    parser.add_argument("--methods", nargs="+", default=["bicam+", "bicam+:fine=false", "bicam"])
     parser.add_argument("--images", type=int, default=400)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2, help="0 and 1 were used for tuning")
     main(parser.parse_args())

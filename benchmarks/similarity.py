@@ -2,7 +2,8 @@
 
 Removal: each of 100 photos is paired with its nearest neighbour, and the reddest quarter of each
 is taken away in turn. Halves: a photo is put beside one of another class, and compared with
-itself. Objects: two VOC photos of one class alone are compared, and each with itself.
+itself. Objects: a VOC photo of one class alone is compared with the nearest one of that class,
+with the next one of that class, and with itself.
 """
 
 import argparse
@@ -81,12 +82,18 @@ def main(options: argparse.Namespace) -> None:
     ]
     alone.sort(key=lambda sample: sample.classes)
     shared = [(a, b) for a, b in pairwise(alone) if a.classes == b.classes][:PAIRS]
+    found = F.normalize(model.predict([sample.path for sample in alone]))
+
+    def nearest(sample: object) -> object:
+        number = alone.index(sample)
+        others = [i for i, s in enumerate(alone) if s.classes == sample.classes and i != number]
+        return alone[others[int((found[others] @ found[number]).argmax())]]
 
     def is_red(result: bicam.Explanation, image: int, sample: object) -> bool:
         mask = np.asarray(Case((sample,), sample.classes[0]).regions())[..., 0] > 0
         return bool(result.heatmap(image).numpy()[mask].sum() > 0)
 
-    titles = "Its half is the red one", f"Shared object red ({len(shared)} pairs)", "In a duplicate"
+    titles = "Its half is the red one", f"Object red in {len(shared)} pairs: nearest, any, itself"
     header("Map", "Fall in the cosine", *titles, "Forward passes a pair")
     for method in options.methods:
         name, settings = parse_method(method)
@@ -98,21 +105,20 @@ def main(options: argparse.Namespace) -> None:
             heat = compare(joined.resize((256, 256)), own).heatmap()
             sums = [half.sum() for half in heat.chunk(2, 1)]
             halves.append(bool(sums[side] > max(sums[1 - side], 0)))
-        results = [compare(a.path, [b.path, a.path]) for a, b in shared]
-        red = [
-            is_red(r, i, s)
-            for r, pair in zip(results, shared, strict=True)
-            for i, s in enumerate(pair)
-        ]
-        same = [is_red(r, 2, a) for r, (a, _) in zip(results, shared, strict=True)]
+        red = []
+        for a, b in shared:
+            shown = [a, nearest(a), a, b, a, a]
+            result = compare(a.path, [sample.path for sample in shown[1::2]])
+            red.append([is_red(result, image, sample) for image, sample in enumerate(shown)])
+        objects = ", ".join(f"{share:.0%}" for share in np.reshape(red, (-1, 3, 2)).mean((0, 2)))
         falls = removal(lambda x, _, compare=compare: compare(*x).values[:, 0])
         forward = torch.no_grad()(partial(model.module, pixels[:1]))
         times = seconds({"forward": forward, "pair": partial(compare, *pixels[:2])}, 15)
-        shares = (f"{np.mean(each):.0%}" for each in (halves, red, same))
-        row(f"`{method}`", cell(falls), *shares, f"{times['pair'] / times['forward']:.2f}")
+        passes = times["pair"] / times["forward"]
+        row(f"`{method}`", cell(falls), f"{np.mean(halves):.0%}", objects, f"{passes:.2f}")
     if options.baselines:
-        row("pytorch-grad-cam", cell(removal(partial(grad_cam_maps, model))), "", "", "", "")
-        row("Random", cell(removal(lambda *_: torch.rand(2, 16, 16))), "", "", "", "")
+        row("pytorch-grad-cam", cell(removal(partial(grad_cam_maps, model))), "", "", "")
+        row("Random", cell(removal(lambda *_: torch.rand(2, 16, 16))), "", "", "")
 
 
 if __name__ == "__main__":

@@ -56,6 +56,15 @@ def test_a_duplicate_has_a_red_map(model, photo):
     assert result.values.sum() > 0.05
 
 
+def test_an_own_module_must_be_declared_an_encoder():
+    module, images = zoo.build()
+    own = nn.Sequential(module, nn.Linear(module.num_classes, 4))
+    with pytest.raises(bicam.BicamError, match="an embedding or logits"):
+        bicam.compare(own, *images)
+    result = bicam.compare(bicam.load(own, task="embedding"), *images)
+    assert_same(result.scores[0], F.cosine_similarity(*own(images)[:, None]))
+
+
 def test_a_classifier_is_compared_by_its_features():
     module, images = zoo.build()
     features = module.forward_head(module.forward_features(images), pre_logits=True).detach()

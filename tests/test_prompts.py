@@ -249,5 +249,5 @@ def test_open_clip(sigmoid, tmp_path):
     )
     with pytest.raises(bicam.BicamError, match="longer than"):
         bicam.load(module, prompts=["very " * 11])
-    with pytest.raises(bicam.BicamError, match="name the weights.*openai"):
+    with pytest.raises(bicam.BicamError, match=r"name the weights.*openai"):
         bicam.load("open_clip/ViT-B-32", prompts=PROMPTS)

@@ -39,6 +39,14 @@ def test_each_value_has_the_plain_formulas_map_and_no_probability():
         assert_same(result.values[0, column], plain.bicam(model.module.net, X[0], column))
 
 
+@pytest.mark.parametrize("method", ["bicam", "bicam+"])
+def test_a_value_takes_the_true_gradient_where_the_head_pools(method):
+    module = zoo.lively(zoo.timm_vit(global_pool="avg"))
+    exact = {"centring": 0, "smoothing": 0} if method == "bicam+" else {}
+    result = bicam.explain(bicam.load(module, task="regression"), X, method=method, **exact)
+    assert_same(result.values[0, 1], plain.bicam(module, X[0], 1))
+
+
 def test_a_value_has_no_rivals():
     alone = bicam.explain(loaded(Then(lambda z: z[:, 1]), task="regression"), PHOTOS)
     assert_same(bicam.explain(scored.regression(), PHOTOS, target="weight").values, alone.values)

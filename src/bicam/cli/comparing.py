@@ -31,7 +31,7 @@ def compare(
 ) -> int:
     """Draw, on both photos, what makes two photos alike (red) and unlike (blue)."""
     from bicam.drawing import figure_format, save_figure
-    from bicam.explanation import compare
+    from bicam.explanation.comparing import check_encoder, compare
     from bicam.images import list_images
     from bicam.methods import parse_method
 
@@ -44,6 +44,8 @@ def compare(
     read = [query, flags.weights, *(entry.image for entry in entries)]
     check_output(output, read, "explanation" if saving else "figure")
     model = replace(flags, task="embedding").load()
+    if flags.task != "embedding":
+        check_encoder(model)
     failures: list[str] = []
     try:
         with progress_bar("comparing") as progress:

@@ -1,7 +1,8 @@
 """`bicam.compare`."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from bicam.errors import BicamError
 from bicam.explanation.explaining import explain_batch
 from bicam.explanation.question import Question
 from bicam.explanation.result import Explanation
-from bicam.images import Batch, Images, Progress, list_images
+from bicam.images import Batch, Entry, Images, Progress, list_images
 from bicam.methods import DEFAULT, find_method
-from bicam.models import EMBEDDING, Source, load
+from bicam.models import EMBEDDING, Model, Source, load
+from bicam.models.embedding import has_known_embedding
 
 
 def compare(
@@ -36,55 +38,70 @@ def compare(
 
     Args:
         model: A backbone, a CLIP or SigLIP model, a classifier (whose features are compared), or
-            your own module that returns one vector per image.
+            your own module that returns one vector per image, loaded with `task="embedding"`.
         first: The query: one image.
         second: One match, or several, in any form that `explain` takes.
         failures: A list in which to note unreadable matches and go on, in place of an error.
         settings: The method's own settings. The other arguments are as for `explain`.
     """
-    memory = find_method(method).cost(settings).memory
+    find_method(method).settings(settings)
     queries, matches = list_images(first), list_images(second)
     if len(queries) != 1:
         raise BicamError(f"first is the one query, not {len(queries)} images: give those as second")
     loaded = load(model, task=EMBEDDING)
-    explained: list[Explanation] = []
-
-    def explain_matches(query: Tensor) -> Tensor:
-        """Called once the query's own pass is done, so that each image is run only once."""
-        embeddings: list[Tensor] = []
-
-        def explain_some(batch: Batch) -> tuple[Explanation, Tensor]:
-            own: list[Tensor] = []
-
-            def the_query(found: Tensor) -> Tensor:
-                own.append(found)
-                return query
-
-            return explain_batch(loaded, batch, Question(others=the_query), method, settings), own[
-                -1
-            ]
-
-        def parts() -> Iterator[Explanation]:
-            for part, found in loaded.each_batch(
-                explain_some,
-                matches,
-                batch_size=batch_size,
-                memory=memory,
-                small=True,
-                failures=failures,
-                progress=progress,
-            ):
-                embeddings.append(found)
-                yield part
-
-        explained[:] = [Explanation.join(parts(), len(matches))]
-        return torch.cat(embeddings)
-
-    question = Question(others=explain_matches)
+    if not (isinstance(model, Model) and model.stated_task == EMBEDDING):
+        check_encoder(loaded)
+    matching = _Matching(loaded, matches, method, settings, batch_size, progress, failures)
+    # The matches are explained in the middle of the query's pass, so each image is run only once.
+    question = Question(others=matching.explain_against)
     (query,) = loaded.each_batch(
         lambda batch: explain_batch(loaded, batch, question, method, settings), queries, small=True
     )
-    return Explanation.join(_pairs(query, explained[0]), 2 * len(explained[0]))
+    return Explanation.join(_pairs(query, matching.result), 2 * len(matching.result))
+
+
+def check_encoder(model: Model) -> None:
+    """A user's own module may as well return logits, whose cosine is not what is wanted."""
+    if model.output is None and not has_known_embedding(model.module):
+        raise BicamError(
+            f"cannot tell whether {model.name} returns an embedding or logits. If it is an "
+            'embedding, load it with task="embedding" (--task embedding)'
+        )
+
+
+@dataclass
+class _Matching:
+    model: Model
+    matches: Sequence[Entry]
+    method: str
+    settings: dict[str, Any]
+    batch_size: int | None
+    progress: Progress | None
+    failures: list[str] | None
+    result: Explanation = field(init=False)
+    _embeddings: dict[int, Tensor] = field(default_factory=dict)
+
+    def explain_against(self, query: Tensor) -> Tensor:
+        """Fill in `result` for the query's embedding, and give the matches' own."""
+        parts = self.model.each_batch(
+            partial(self._explain_batch, query),
+            self.matches,
+            batch_size=self.batch_size,
+            memory=find_method(self.method).cost(self.settings).memory,
+            small=True,
+            failures=self.failures,
+            progress=self.progress,
+        )
+        self.result = Explanation.join(parts, len(self.matches))
+        return torch.cat([self._embeddings[number] for number in sorted(self._embeddings)])
+
+    def _explain_batch(self, query: Tensor, batch: Batch) -> Explanation:
+        def the_query(embeddings: Tensor) -> Tensor:
+            self._embeddings.update(zip(batch.numbers, embeddings.split(1), strict=True))
+            return query
+
+        question = Question(others=the_query)
+        return explain_batch(self.model, batch, question, self.method, self.settings)
 
 
 def _pairs(query: Explanation, matches: Explanation) -> Iterator[Explanation]:

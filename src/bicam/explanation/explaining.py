@@ -113,7 +113,8 @@ def explain_batch(
         raise NotFiniteError(
             f"the {name} map holds NaN or infinity: try float32 or bfloat16 weights"
         )
-    readout, grid = tracer.structure.readout, tracer.structure.grid_of(values.shape[2:])
+    readout = tracer.structure.readout
+    grid = tracer.own_grid or tracer.structure.grid_of(values.shape[2:])
     placing = _placing(grid, batch.inputs.pixels.shape[2:])
     return Explanation(
         values=values,

@@ -7,18 +7,19 @@
 with `alpha = softmax(S / temperature)` over the last two thirds of the layers, then smoothed.
 
 `thorough` also lets the gradient through `V`, adds each token's input . gradient, and averages
-over four placements of the patch grid.
+over four placements of the patch grid. `fine` lets it through `V` too, and adds each pixel's term.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.errors import check_positive, check_share, check_switch
+from bicam.errors import BicamError, check_positive, check_share, check_switch
 from bicam.methods._method import Cost, Method
+from bicam.methods._pixels import blurred, fine_grid, hides_evidence, pixel_terms
 from bicam.methods.bicam import WINDOW, evidence, rules_for, tempered
 from bicam.tracing import Flow, Plan, Pooling, Rules, Structure, Tracer
 
@@ -82,6 +83,21 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
     return (attended + tokens * sizes[0] / sizes[1].clamp(min=1e-30)) / 2
 
 
+def _fine(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
+    """The usual sum and the pixels' terms, from one pass whose gradient reaches the input."""
+    structure, pixels = tracer.structure, tracer.inputs.pixels.clone().requires_grad_()
+    grid = tracer.own_grid = fine_grid(pixels.shape[2:])
+    keep, sites = tempered(structure.rows, tuning.temperature), structure.last_share(WINDOW)
+    trace = tracer.trace(Plan(keep, Flow.VALUES, sites, rules), pixels)
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        attended = evidence(trace, gradients[1:], structure.rows, tuning.centring)
+        return blurred(pixel_terms(pixels, gradients[0], grid) + trace.grid.move(attended, grid))
+
+    at = [pixels] + [layer.output for layer in trace.layers]
+    return trace.maps(tracer.scores(trace.logits, rivals), read, at)
+
+
 def _usual(structure: Structure) -> Tuning:
     """Where a pool's attention alone makes the map, it needs other settings than a stack does."""
     if structure.pooling is not Pooling.ATTENTION:
@@ -95,6 +111,7 @@ def bicam_plus(
     tracer: Tracer,
     *,
     thorough: bool = False,
+    fine: bool | None = None,
     balanced: bool = True,
     rivals: float = RIVALS,
     temperature: float | None = None,
@@ -105,8 +122,12 @@ def bicam_plus(
     pairs = zip(given, _usual(structure), strict=True)
     tuning = Tuning(*(usual if own is None else own for own, usual in pairs))
     rows, rules = structure.rows, rules_for(structure, balanced)
+    if thorough and fine:
+        raise BicamError("thorough and fine are two kinds of map: choose one")
     if thorough:
         return _thorough(tracer, rules, rivals, tuning)
+    if hides_evidence(structure, tracer.modules) if fine is None else fine:
+        return _fine(tracer, rules, rivals, tuning)
     trace = tracer.cut(tempered(rows, tuning.temperature), structure.last_share(WINDOW), rules)
     maps = trace.linear_maps(
         tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, tuning.centring)
@@ -114,13 +135,17 @@ def bicam_plus(
     return _resample(maps, *[(tuning.smoothing / 2, tuning.smoothing / 2)] * 2)
 
 
+def _cost(settings: Mapping[str, Any]) -> Cost:
+    return Cost(4) if settings["thorough"] else Cost(4 if settings["fine"] else 1, linear=True)
+
+
 METHOD = Method(
     "bicam+",
     bicam_plus,
     signed=True,
-    cost_of=lambda settings: Cost(4) if settings["thorough"] else Cost(1, linear=True),
+    cost_of=_cost,
     checks={
-        **dict.fromkeys(("thorough", "balanced"), check_switch),
+        **dict.fromkeys(("thorough", "fine", "balanced"), check_switch),
         **dict.fromkeys(("rivals", "centring", "smoothing"), check_share),
         "temperature": check_positive,
     },

@@ -12,6 +12,10 @@ from bicam.models.registry import call, library_model
 from bicam.models.towers import towers_of
 
 
+def has_known_embedding(module: nn.Module) -> bool:
+    return isinstance(module, Prompted) or bool(towers_of(module) or library_model(module))
+
+
 def embed(module: nn.Module, pixels: Tensor, /, **extras: Any) -> Any:
     """An image tower's embedding, a classifier's features, or what a backbone returns."""
     if towers := module.towers if isinstance(module, Prompted) else towers_of(module):

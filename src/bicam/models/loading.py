@@ -106,7 +106,8 @@ def open_model(
     """`load`, optionally accepting a backbone that is about to be given a head."""
     given: dict[str, Any] = {}
     texts = None if prompts is None else read_prompts(prompts)
-    if texts and (output is not None or task in (REGRESSION, EMBEDDING)):
+    has_prompts = texts or (isinstance(source, Model) and source.prompts)
+    if (has_prompts and output is not None) or (texts and task in (REGRESSION, EMBEDDING)):
         raise BicamError("prompts are classes, and go with no output, regression or embedding")
     is_encoder = bool(texts) or task == EMBEDDING
     if labels is not None:

@@ -1,7 +1,7 @@
 """The only code that looks inside a forward pass. docs/extending.md has a diagram."""
 
 from bicam.tracing.attention import ALL, Attention, Keep, weight_gradient
-from bicam.tracing.grids import Grid
+from bicam.tracing.grids import Axis, Grid
 from bicam.tracing.hiding import Hiding
 from bicam.tracing.passes import Flow, Layer, Pass, Plan
 from bicam.tracing.probe import structure_of
@@ -19,6 +19,7 @@ __all__ = [
     "HELD_NORMS",
     "PLAIN",
     "Attention",
+    "Axis",
     "Changed",
     "Flow",
     "Grid",

@@ -13,6 +13,7 @@ from bicam.models import EMBEDDING, Model, Readout
 from bicam.tracing.attention import Keep
 from bicam.tracing.bypass import Bypass
 from bicam.tracing.fast import FastPass
+from bicam.tracing.grids import Grid
 from bicam.tracing.passes import Flow, Pass, Plan
 from bicam.tracing.probe import structure_of
 from bicam.tracing.rules import Rules
@@ -45,6 +46,8 @@ class Tracer:
         self.model, self.modules, self.inputs, self._asked = model, modules, inputs, asked
         self.structure: Structure = structure_of(model, modules, inputs, again)
         self.took_fast_path = False
+        self.own_grid: Grid | None = None
+        """Set by a method whose map lies on no site's grid."""
         self._is_second_try = again
         self._neutral: Tensor | None = None
         self._others: Tensor | None = None

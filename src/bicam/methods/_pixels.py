@@ -1,0 +1,51 @@
+"""Each pixel's own term, for models that gather their evidence where attention cannot show it.
+
+term[p] = (x[p] - the image's mean colour) . g(x)[p], blurred, on a grid of its own
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from bicam.tracing import Axis, Grid, Pooling, Structure
+
+CELLS = 28
+"""Along the input's shorter side."""
+BLUR = 1.5
+"""The Gaussian's standard deviation, in cells."""
+
+
+def hides_evidence(structure: Structure, modules: Iterable[nn.Module]) -> bool:
+    """Whether convolutions or class attention spread what a place shows before the head pools."""
+    if structure.rows:
+        return False
+    if structure.pooling is Pooling.ATTENTION and not structure.sites[-1].keys.placed.all():
+        return True
+    return any(
+        isinstance(module, nn.Conv2d)
+        and module.in_channels > 4  # Not the one that cuts the image into patches.
+        and module.kernel_size > module.stride
+        for module in modules
+    )
+
+
+def fine_grid(sides: Sequence[int]) -> Grid:
+    pitch = max(1.0, min(sides) / CELLS)
+    return Grid(*(Axis(round(side / pitch), 0.0, side / round(side / pitch)) for side in sides))
+
+
+def pixel_terms(pixels: Tensor, gradient: Tensor, grid: Grid) -> Tensor:
+    """`[images, rows, cols]`, not yet blurred."""
+    pixels = pixels.detach().float()
+    terms = ((pixels - pixels.mean((2, 3), keepdim=True)) * gradient).sum(1)
+    return Grid(*(Axis(side, 0.0, 1.0) for side in terms.shape[1:])).move(terms, grid)
+
+
+def blurred(maps: Tensor) -> Tensor:
+    def kernel(cells: int) -> Tensor:
+        at = torch.arange(cells, device=maps.device)
+        weights = torch.exp(-0.5 * ((at[:, None] - at) / BLUR) ** 2)
+        return weights / weights[cells // 2].sum()
+
+    return kernel(maps.shape[-2]) @ maps @ kernel(maps.shape[-1])
