@@ -1,7 +1,12 @@
-"""Draw the documentation's pictures from public-domain photos: python benchmarks/pictures.py"""
+"""Draw the documentation's pictures from public-domain photos.
 
+python benchmarks/pictures.py [gallery] [prompts] [similarity]
+"""
+
+import sys
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps
 from skimage import data
 
@@ -18,14 +23,16 @@ MODELS = {
 }
 
 
-def four_objects() -> Image.Image:
+def two_by_two(*photos: np.ndarray) -> Image.Image:
     canvas = Image.new("RGB", (448, 448))
-    for number, photo in enumerate(
-        (data.chelsea(), data.coffee(), data.rocket(), data.astronaut())
-    ):
+    for number, photo in enumerate(photos):
         tile = ImageOps.fit(Image.fromarray(photo), (224, 224))
         canvas.paste(tile, (224 * (number % 2), 224 * (number // 2)))
     return canvas
+
+
+def four_objects() -> Image.Image:
+    return two_by_two(data.chelsea(), data.coffee(), data.rocket(), data.astronaut())
 
 
 def side_by_side(name: str, results: list[list[bicam.Explanation]]) -> None:
@@ -33,8 +40,7 @@ def side_by_side(name: str, results: list[list[bicam.Explanation]]) -> None:
     draw_maps(rows).savefig(FOLDER / name, dpi=80, pil_kwargs={"quality": 85})
 
 
-def main() -> None:
-    FOLDER.mkdir(exist_ok=True)
+def gallery() -> None:
     models = {title: bicam.load(name) for title, name in MODELS.items()}
     vit, four = models["ViT-B"], four_objects()
     bicam.explain(vit, bicam.SAMPLE, top=2).plot().savefig(
@@ -74,5 +80,20 @@ def main() -> None:
     draw_maps(rows).savefig(FOLDER / "models.jpg", dpi=90, pil_kwargs={"quality": 85})
 
 
+def prompts() -> None:
+    texts = ["a cat", "an espresso", "an astronaut"]
+    model = bicam.load("google/siglip-base-patch16-224", prompts=texts)
+    figure = bicam.explain(model, four_objects(), classes="all").plot()
+    figure.savefig(FOLDER / "prompts.jpg", dpi=90, pil_kwargs={"quality": 85})
+
+
+def similarity() -> None:
+    match = two_by_two(data.brick(), data.grass(), data.gravel(), data.chelsea()[:, ::-1])
+    result = bicam.compare("facebook/dinov2-small", four_objects(), match)
+    result.plot().savefig(FOLDER / "similarity.jpg", dpi=90, pil_kwargs={"quality": 85})
+
+
 if __name__ == "__main__":
-    main()
+    for draw in (gallery, prompts, similarity):
+        if draw.__name__ in sys.argv or len(sys.argv) == 1:
+            draw()

@@ -7,13 +7,14 @@ import pytest
 import timm
 import zoo
 from conftest import save_photo
+from test_prompts import saved
 
 import bicam
 from bicam.methods import METHODS
 from bicam.tracing import Pooling
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -33,9 +34,15 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     load, create, small = bicam.load, timm.create_model, zoo.small_model()
     small = load(small, labels=["espresso", "cup", *zoo.NAMES[2:]])
     tiny = {"embed_dim": 24, "depth": 2, "num_heads": 2, "pretrained": False}
-    monkeypatch.setattr(
-        bicam, "load", lambda m, **kw: load(small if isinstance(m, str) else m, **kw)
-    )
+
+    def load_stand_in(model, **options):
+        if isinstance(model, str) and "prompts" in options:
+            saved("Siglip", tmp_path / "siglip")
+            model = tmp_path / "siglip"
+        return load(small if isinstance(model, str) else model, **options)
+
+    monkeypatch.setattr(bicam, "load", load_stand_in)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path / "cache")
     monkeypatch.setattr(timm, "create_model", lambda name, **kw: create(name, **kw | tiny))
     names = {}
     for example in examples(page):
