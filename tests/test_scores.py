@@ -91,7 +91,8 @@ def test_two_labels_make_one_output_a_binary_logit():
     result, z = bicam.explain(model, PHOTOS[0]), model.module(X[:1])
     assert result.labels == [["well"]]
     assert_same(result.probabilities, torch.cat([1 - z.sigmoid(), z.sigmoid()], 1))
-    assert_same(result.values, -bicam.explain(scored.one_output(), PHOTOS[0]).values)
+    as_one_of_many = loaded(Then(lambda z: z.expand(-1, 3), 1), task="multi-label")
+    assert_same(result.values, -bicam.explain(as_one_of_many, PHOTOS[0], target=0).values)
 
 
 @pytest.mark.parametrize("name", ["regression", "one_output"])
@@ -193,7 +194,9 @@ def test_a_final_sigmoid_is_looked_through(squash):
 def test_one_sigmoid_is_explained_for_its_class_and_shows_its_probability():
     module = Then(lambda z: (z - 3).sigmoid().squeeze(), 1)
     result = bicam.explain(module, X)
-    assert_same(result.values, bicam.explain(scored.one_output(), X).values)
+    assert_same(
+        result.values, bicam.explain(scored.one_output(labels=["well", "ill"]), X, target=1).values
+    )
     assert_same(result.probabilities[:, 1], module(X))
     assert f"p = {module(X)[0]:.3g}" in texts(result.plot())
     as_a_value = bicam.explain(loaded(module, task="regression"), X)

@@ -26,12 +26,25 @@ class _Blank:
         return OrderedDict()
 
 
+class _BlankQueue:
+    """Likewise for a deque. Before 2.14, torch appends only to a plain list."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
+
 class _BlankSequence(list[Any]):
-    """Likewise for arrays and queues, which are not filled in the way that a mapping is."""
+    """Likewise for arrays, which are not filled in the way that a mapping is."""
 
     def __init__(self, *arguments: Any) -> None: ...
 
     def __setstate__(self, state: Any) -> None: ...
+
+
+def _blank_for(name: str) -> type:
+    if name == "collections.deque":
+        return _BlankQueue
+    return _BlankSequence if name.startswith("numpy.") else _Blank
 
 
 def _unpickle(path: Path) -> Any:
@@ -40,10 +53,7 @@ def _unpickle(path: Path) -> Any:
         names = ["argparse.Namespace"]  # torch cannot list the names in its format before 1.6.
         if zipfile.is_zipfile(path):
             names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        blanks: list[Any] = [
-            (_BlankSequence if name.startswith(("numpy.", "collections.deque")) else _Blank, name)
-            for name in names
-        ]
+        blanks: list[Any] = [(_blank_for(name), name) for name in names]
         with torch.serialization.safe_globals(blanks):
             return torch.load(path, "cpu", weights_only=True)
 
