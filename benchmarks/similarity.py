@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
-from speed import header, row, seconds
+from speed import header, row
 from torch import Tensor, nn
 
 import bicam
@@ -94,7 +94,7 @@ def main(options: argparse.Namespace) -> None:
         return bool(result.heatmap(image).numpy()[mask].sum() > 0)
 
     titles = "Its half is the red one", f"Object red in {len(shared)} pairs: nearest, any, itself"
-    header("Map", "Fall in the cosine", *titles, "Forward passes a pair")
+    header("Map", "Fall in the cosine", *titles)
     for method in options.methods:
         name, settings = parse_method(method)
         compare = partial(bicam.compare, model, method=name, **settings)
@@ -112,13 +112,10 @@ def main(options: argparse.Namespace) -> None:
             red.append([is_red(result, image, sample) for image, sample in enumerate(shown)])
         objects = ", ".join(f"{share:.0%}" for share in np.reshape(red, (-1, 3, 2)).mean((0, 2)))
         falls = removal(lambda x, _, compare=compare: compare(*x).values[:, 0])
-        forward = torch.no_grad()(partial(model.module, pixels[:1]))
-        times = seconds({"forward": forward, "pair": partial(compare, *pixels[:2])}, 15)
-        passes = times["pair"] / times["forward"]
-        row(f"`{method}`", cell(falls), f"{np.mean(halves):.0%}", objects, f"{passes:.2f}")
+        row(f"`{method}`", cell(falls), f"{np.mean(halves):.0%}", objects)
     if options.baselines:
-        row("pytorch-grad-cam", cell(removal(partial(grad_cam_maps, model))), "", "", "")
-        row("Random", cell(removal(lambda *_: torch.rand(2, 16, 16))), "", "", "")
+        row("pytorch-grad-cam", cell(removal(partial(grad_cam_maps, model))), "", "")
+        row("Random", cell(removal(lambda *_: torch.rand(2, 16, 16))), "", "")
 
 
 if __name__ == "__main__":

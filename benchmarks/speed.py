@@ -20,6 +20,7 @@ from typing import Any
 import timm
 import torch
 import transformers as tf
+from torch import nn
 from usual import eager_copy, grad_cam, usual
 
 import bicam
@@ -36,6 +37,11 @@ POOLED = {
     "Swin-T, timm": lambda: timm.create_model("swin_tiny_patch4_window7_224"),
     "Swin-T, transformers": lambda: tf.SwinForImageClassification(tf.SwinConfig(num_labels=1000)),
 }
+OWN = {
+    "ViT-B on `nn.TransformerEncoder`": lambda: OwnViT(),
+    "PVTv2-B2, the fine map": lambda: timm.create_model("pvt_v2_b2"),
+    "CaiT-XXS24, the fine map": lambda: timm.create_model("cait_xxs24_224"),
+}
 OURS = ("bicam", "bicam+")
 BASELINES = (
     "bicam+:thorough",
@@ -47,6 +53,24 @@ BASELINES = (
     "libragrad",
     "lrp",
 )
+
+
+class OwnViT(nn.Module):
+    """ViT-B as a tutorial writes it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, 768, 16, 16)
+        self.start = nn.Parameter(torch.randn(1, 197, 768))
+        layer = nn.TransformerEncoderLayer(
+            768, 12, 3072, activation="gelu", batch_first=True, norm_first=True
+        )
+        self.blocks = nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
+        self.head = nn.Sequential(nn.LayerNorm(768), nn.Linear(768, 1000))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        tokens = nn.functional.pad(self.patches(pixels).flatten(2).mT, (0, 0, 1, 0))
+        return self.head(self.blocks(tokens + self.start)[:, 0])
 
 
 def seconds(sides: Sides, rounds: int, warm: bool = True) -> dict[str, float]:
@@ -135,8 +159,29 @@ class Bench:
         header("One image, in forward passes", "Forward, ms", *OURS)
         for library, build in VIT_B.items():
             self.compare(f"ViT-B, {library}, 1000 classes", self.setup(build, 1, classes="all")[2])
-        for title, build in POOLED.items():
+        for title, build in (POOLED | OWN).items():
             self.compare(title, self.setup(build, 1)[2])
+
+    def encoders(self) -> None:
+        """These two are pretrained, for the tokenizer. The text tower is cut to one layer."""
+        place = {"device": self.options.device, "dtype": self.options.dtype}
+        header("In passes of the image tower", "Forward, ms", "bicam+")
+        siglip = tf.AutoModel.from_pretrained("google/siglip-base-patch16-224")
+        del siglip.text_model.encoder.layers[1:]
+        for count in (1, 1000):
+            model = bicam.load(siglip, prompts=[f"thing {n}" for n in range(count)], **place)
+            inputs = model.place(torch.randn(2, 3, 224, 224))
+            sides = {
+                "forward": torch.no_grad()(partial(model.module.model.vision_model, inputs[:1])),
+                "bicam+": partial(bicam.explain, model, inputs[:1], classes="all"),
+            }
+            self.compare(f"SigLIP-B, {count} of {count} prompts", sides)
+        model = bicam.load("facebook/dinov2-small", task="embedding", **place)
+        sides = {
+            "forward": torch.no_grad()(partial(model.module, inputs[:1])),
+            "bicam+": partial(bicam.compare, model, *inputs),
+        }
+        self.compare("DINOv2-S, a pair", sides)
 
     def memory(self) -> None:
         header("Peak above the weights, MB", *OURS, "Usual")
@@ -220,7 +265,16 @@ if __name__ == "__main__":
     parser.add_argument(
         "sections",
         nargs="*",
-        default=["passes", "others", "memory", "methods", "tools", "trained", "startup"],
+        default=[
+            "passes",
+            "others",
+            "encoders",
+            "memory",
+            "methods",
+            "tools",
+            "trained",
+            "startup",
+        ],
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
