@@ -29,7 +29,7 @@ _RESHAPES = set(every_spelling("view", "reshape", "flatten", "unflatten", "squee
 _RESHAPES |= {Tensor.view_as, Tensor.reshape_as}
 _PICKS = {*every_spelling("__getitem__", "select", "narrow", "index_select", "split", "unbind")}
 _IN_PLACE = {*every_spelling("add_", "sub_", "mul_", "div_", "relu_", "clamp_", "addcmul_")}
-_IN_PLACE |= {*every_spelling("__iadd__", "__isub__", "__imul__", "__itruediv__")}
+_IN_PLACE |= {*every_spelling("__iadd__", "__isub__", "__imul__", "__itruediv__", "copy_")}
 _MOST_PICKED = 32
 """Tokens that a head may pick out at once, such as a class token with its registers."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 Node = Any
 
-_PRODUCTS = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
+_MATRIX_NODES = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
 _ROOTS = {"Sqrt", "Rsqrt", "Pow"}
 _ADJUSTMENTS = {
     *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
@@ -49,7 +49,7 @@ def inputs_of(node: Node) -> list[Node]:
 
 def is_product(node: Node) -> bool:
     """A linear layer, a convolution or any other matrix product."""
-    return operation(node) in _PRODUCTS
+    return operation(node) in _MATRIX_NODES
 
 
 def walk(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:

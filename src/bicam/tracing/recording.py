@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bicam.tracing.rules import linearised
+from bicam.tracing.rules import for_all, linearised
 from bicam.tracing.spellings import every_spelling, getter
 
 
@@ -57,9 +57,10 @@ def _straight_through(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Te
 
 TO_NUMPY = every_spelling("numpy", "__array__")
 UNBLOCKING = {
-    **dict.fromkeys([*every_spelling("detach"), getter("data")], _not_detached),
+    **for_all(_not_detached, "detach"),
+    getter("data"): _not_detached,
     **dict.fromkeys(TO_NUMPY, _to_numpy),
-    **dict.fromkeys(every_spelling("round", "floor", "ceil", "trunc"), _straight_through),
+    **for_all(_straight_through, "round", "floor", "ceil", "trunc"),
 }
 """Rules for what stops a gradient although the output depends on it, as in a linear probe."""
 

@@ -17,7 +17,7 @@ from bicam.models.freezing import overriding
 from bicam.models.registry import merged_linear
 from bicam.tracing.attention import Attention
 from bicam.tracing.passes import Flow, Pass, Plan
-from bicam.tracing.rules import Rule, for_all
+from bicam.tracing.rules import Rule, for_all, in_place
 from bicam.tracing.structure import Site, Structure
 from bicam.tracing.trace import gradients
 
@@ -101,7 +101,6 @@ def _halves(value: Tensor, a: Tensor, b: Tensor) -> Share:
 
 
 _UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax")
-_OUT_OF_PLACE = {Tensor.add_: Tensor.add, Tensor.__iadd__: Tensor.add}
 _SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
 
 
@@ -113,15 +112,22 @@ class Relevance(Pass):
         self._modules = modules
         self._switch = switch = [False]
 
+        def kept(x: Any) -> Any:
+            """`x` as it is at present, whatever the model later writes into it."""
+            if not getattr(x, "requires_grad", False):
+                return x
+            return x.detach().clone() if structure.in_place else x.detach()
+
         def rule(make: Callable[..., Share] | None, operands: int = 1) -> Rule:
             def apply(function: Any, *args: Any, **kwargs: Any) -> Tensor:
-                kwargs.pop("inplace", None)
-                value = _OUT_OF_PLACE.get(function, function)(*args, **kwargs)
+                if kwargs.pop("inplace", False):
+                    return in_place(apply, function, *args, **kwargs)
+                value = function(*args, **kwargs)
                 live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
                 if make is None or len(live) < operands:
                     return _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
-                plain = [arg if arg is None else arg.detach() for arg in args]
-                return _TwoWays.apply(switch, make(value.detach(), *plain, **kwargs), value, *live)
+                share = make(*map(kept, (value, *args)), **kwargs)
+                return _TwoWays.apply(switch, share, value, *live)
 
             return apply
 
@@ -129,7 +135,7 @@ class Relevance(Pass):
             value = function(equation, *operands)
             if len(operands) != 2 or not all(x.requires_grad for x in operands):
                 return value
-            return _TwoWays.apply(switch, _einsum(equation, *operands), value, *operands)
+            return _TwoWays.apply(switch, _einsum(equation, *map(kept, operands)), value, *operands)
 
         block = structure.sites[0].block
         sequence_first = block is not None and block.tokens.outer > 1
@@ -138,7 +144,7 @@ class Relevance(Pass):
             **for_all(rule(None), *_UNCHANGED, *_SCALINGS),
             **for_all(rule(_matmul, 2), "matmul", "__matmul__", "bmm"),
             torch.einsum: einsum,
-            **for_all(rule(partial(_add, sequence_first), 2), "add", "__add__", "add_", "__iadd__"),
+            **for_all(rule(partial(_add, sequence_first), 2), "add", "__add__"),
             **for_all(rule(_halves, 2), "mul", "__mul__"),
         }
         super().__init__(structure, Plan(flow=Flow.FULL, tokens=True))

@@ -50,14 +50,27 @@ def rule_table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
         held.add(Scale.GATE)
         table |= for_all(_gated, "gelu", "silu", "hardswish", "mish")
     if held:
-        table |= for_all(partial(_product, held), "mul", "mul_", "multiply", "__mul__", "__imul__")
-        divisions = "div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"
-        table |= for_all(partial(_quotient, held), *divisions)
+        table |= for_all(partial(_product, held), "mul", "multiply", "__mul__")
+        table |= for_all(partial(_quotient, held), "div", "divide", "true_divide", "__truediv__")
     return table
 
 
 def for_all(rule: Rule, *names: str) -> dict[Any, Rule]:
-    return dict.fromkeys(every_spelling(*names), rule)
+    """The rule for each spelling of these operations, also for those that work in place."""
+    table = dict.fromkeys(every_spelling(*names), rule)
+    for name in names:
+        for function in every_spelling(f"{name}_", f"__i{name.strip('_')}__"):
+            table[function] = partial(_by_underscore, rule, getattr(Tensor, name))
+    return table
+
+
+def _by_underscore(rule: Rule, plain: Any, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    return in_place(rule, plain, *args, **kwargs)
+
+
+def in_place(rule: Rule, function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Write the rule's result into `x`. The rule gets a copy, which it may keep."""
+    return x.copy_(rule(function, x.clone(), *args, **kwargs))
 
 
 class _Linearised(torch.autograd.Function):
@@ -77,11 +90,17 @@ def linearised(x: Tensor, value: Tensor, pull: Callable[[Tensor], Tensor]) -> Te
 
 
 def _layer_norm(
-    _: Any, x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *__: Any
+    _: Any,
+    x: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
 ) -> Tensor:
     """`(x - mean(x)) / sg(std(x)) * weight + bias`"""
-    value, _, inverse_std = torch.native_layer_norm(x.detach(), shape, weight, bias, eps)
-    axes = tuple(range(-len(shape), 0))
+    value, _, inverse_std = torch.native_layer_norm(x.detach(), normalized_shape, weight, bias, eps)
+    axes = tuple(range(-len(normalized_shape), 0))
 
     def pull(gradient: Tensor) -> Tensor:
         gradient = gradient if weight is None else gradient * weight
@@ -90,11 +109,13 @@ def _layer_norm(
     return linearised(x, value, pull)
 
 
-def _rms_norm(function: Any, x: Tensor, shape: Any, weight: Any = None, eps: Any = None) -> Tensor:
+def _rms_norm(
+    function: Any, x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Tensor:
     """`x / sg(sqrt(mean(x^2))) * weight`"""
-    square = x.detach().float().square().mean(tuple(range(-len(shape), 0)), keepdim=True)
+    square = x.detach().float().square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
     scale = (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
-    value = function(x.detach(), shape, weight, eps)
+    value = function(x.detach(), normalized_shape, weight, eps)
     return linearised(x, value, lambda g: (g if weight is None else g * weight) * scale)
 
 
@@ -128,7 +149,8 @@ def _cosine(_: Any, a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Te
 
 def _gated(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`x * sg(gate(x))`. The gates are about one half at zero."""
-    kwargs.pop("inplace", None)
+    if kwargs.pop("inplace", False):
+        return in_place(_gated, function, x, *args, **kwargs)
     value = function(x.detach(), *args, **kwargs)
     gate = (value / x.detach()).nan_to_num_(0.5)
     return linearised(x, value, lambda gradient: gradient * gate)

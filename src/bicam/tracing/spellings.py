@@ -25,6 +25,29 @@ def getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
+_UNARY = (
+    *("softmax", "exp", "layer_norm", "rms_norm", "gelu", "relu", "sigmoid", "tanh", "erf", "neg"),
+    *("round", "floor", "ceil", "trunc", "detach", "pow"),
+)
+_BINARY = ("matmul", "add", "sub", "mul", "multiply", "div", "divide", "true_divide")
+_OPERANDS = {
+    **dict.fromkeys(every_spelling(*_UNARY), ("input",)),
+    **dict.fromkeys(every_spelling(*_BINARY, *(f"{n}_" for n in _BINARY)), ("input", "other")),
+    **dict.fromkeys(every_spelling("bmm"), ("input", "mat2")),
+    **dict.fromkeys(every_spelling("cosine_similarity"), ("x1", "x2")),
+    F.linear: ("input", "weight"),
+}
+
+
+def by_position(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The same call with no operand given by name, since rules find operands by position."""
+    for name in _OPERANDS.get(function, ())[len(args) :]:
+        if name in kwargs:
+            kwargs = dict(kwargs)
+            args = (*args, kwargs.pop(name))
+    return args, kwargs
+
+
 class Product(NamedTuple):
     """How to turn a product's two operands into that form, and its result back."""
 

@@ -43,6 +43,10 @@ class Watcher(TorchFunctionMode, ABC):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         handle = _HANDLERS.get(func, Watcher._other)
+        if kwargs:
+            args, kwargs = spellings.by_position(func, args, kwargs)
+            if isinstance(kwargs.get("out"), Tensor):
+                handle = Watcher._into
         if self.records and not is_recording() and not switches_grad(func):
             with recording():
                 return handle(self, func, *args, **(kwargs or {}))
@@ -59,6 +63,12 @@ class Watcher(TorchFunctionMode, ABC):
                     scores = []
                 setattr(result, _SCORES, scores)
         return result
+
+    def _into(self, function: Any, /, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+        """Autograd takes no `out=`, but it does take a copy."""
+        with self:
+            result = function(*args, **kwargs)
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     def _softmax(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """`exp` counts too, as the heart of a softmax that is written by hand."""

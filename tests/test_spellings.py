@@ -1,0 +1,79 @@
+"""Working in place, into `out=` or with named operands changes neither the output nor the map."""
+
+import own
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from torch import nn
+from zoo import assert_same
+
+import bicam
+
+
+def statement(plain, change):
+    """Overwrites `plain(u)` and drops what the call returns."""
+
+    def activation(u):
+        h = plain(u)
+        change(h, u)
+        return h
+
+    return activation
+
+
+def swiglu(u):
+    return F.silu(u) * u
+
+
+def quick_gelu(u):
+    return u.sigmoid() * u
+
+
+def unit(u):
+    return u / u.norm(dim=-1, keepdim=True)
+
+
+PAIRS = {
+    "mul_": (swiglu, statement(F.silu, lambda h, u: h.mul_(u))),
+    "*=": (swiglu, statement(F.silu, lambda h, u: h.__imul__(u))),
+    "a gate's mul_": (quick_gelu, statement(torch.sigmoid, lambda h, u: h.mul_(other=u))),
+    "div_": (unit, statement(torch.clone, lambda h, u: h.div_(u.norm(dim=-1, keepdim=True)))),
+    "add_": (lambda u: F.gelu(u) + u, statement(F.gelu, lambda h, u: h.add_(u))),
+    "inplace": (F.silu, statement(torch.clone, lambda h, u: F.silu(h, inplace=True))),
+    "round_": (torch.round, statement(torch.clone, lambda h, u: h.round_())),
+    "out": (swiglu, statement(F.silu, lambda h, u: torch.mul(h, u, out=h))),
+    "new out": (swiglu, lambda u: torch.mul(F.silu(u), u, out=torch.empty(0))),
+    "named": (swiglu, lambda u: torch.mul(other=u, input=F.silu(u))),
+    "named number": (lambda u: F.gelu(u) * 2, lambda u: torch.mul(F.gelu(input=u), other=2)),
+    "named norm": (
+        lambda u: F.layer_norm(u, [96]),
+        lambda u: torch.layer_norm(input=u, normalized_shape=[96]),
+    ),
+}
+
+
+class Activation(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def with_activation(function, pool):
+    module = zoo.lively(zoo.timm_vit(global_pool=pool))
+    for block in module.blocks:
+        block.mlp.act = Activation(function)
+    return module
+
+
+@pytest.mark.parametrize("pool", ["token", "avg"])
+@pytest.mark.parametrize("pair", PAIRS)
+def test_every_spelling_of_an_operation_gets_its_rule(pair, pool):
+    modules, inputs = [with_activation(f, pool) for f in PAIRS[pair]], zoo.build()[1]
+    for method in ("bicam+", "lrp" if pool == "token" else "libragrad"):
+        plain, other = (bicam.explain(m, inputs, target=1, method=method) for m in modules)
+        assert_same(other.logits, plain.logits)
+        assert_same(other.values, plain.values, 5e-2 if method == "lrp" else 1e-4)
