@@ -46,6 +46,7 @@ PAIRS = {
     "new out": (swiglu, lambda u: torch.mul(F.silu(u), u, out=torch.empty(0))),
     "named": (swiglu, lambda u: torch.mul(other=u, input=F.silu(u))),
     "named number": (lambda u: F.gelu(u) * 2, lambda u: torch.mul(F.gelu(input=u), other=2)),
+    "alpha": (lambda u: F.gelu(u) + u * 2, lambda u: torch.add(F.gelu(u), u, alpha=2)),
     "named norm": (
         lambda u: F.layer_norm(u, [96]),
         lambda u: torch.layer_norm(input=u, normalized_shape=[96]),
@@ -77,3 +78,25 @@ def test_every_spelling_of_an_operation_gets_its_rule(pair, pool):
         plain, other = (bicam.explain(m, inputs, target=1, method=method) for m in modules)
         assert_same(other.logits, plain.logits)
         assert_same(other.values, plain.values, 5e-2 if method == "lrp" else 1e-4)
+
+
+def gelu_by_tanh(x):
+    return 0.5 * x * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * torch.pow(x, 3))))
+
+
+def norm_by_variance(norm, x):
+    scale = torch.rsqrt(x.var(-1, keepdim=True, unbiased=False) + norm.eps)
+    return norm.bias + norm.weight * ((x - x.mean(-1, keepdim=True)) * scale)
+
+
+@pytest.mark.parametrize("method", ["lrp", "libragrad"])
+@pytest.mark.parametrize(
+    ("norm", "gelu", "approximate"),
+    [(own.layer_norm_by_hand, own.gelu_by_hand, "none"), (norm_by_variance, gelu_by_tanh, "tanh")],
+)
+def test_norms_and_gates_by_hand_are_like_the_librarys(norm, gelu, approximate, method):
+    library, by_hand, inputs = own.ViT(), own.ViT(), zoo.build()[1]
+    for first, second in zip(library.blocks, by_hand.blocks, strict=True):
+        first.gelu, second.gelu, second.norm = nn.GELU(approximate), gelu, norm
+    plain, other = (bicam.explain(m, inputs, method=method).values for m in (library, by_hand))
+    assert_same(other, plain, 5e-2 if method == "lrp" else 1e-4)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bicam.tracing import graphs
+
 ALL = slice(None)
 _MASKED = 75.0
 """How far below its row's best a score lies if Swin's mask of -100 was added to it."""
@@ -41,6 +43,21 @@ class Attention:
     def is_softmax(self) -> bool:
         """False where heads or several softmaxes were mixed, as in CaiT and ConViT."""
         return self.query is not None or self.given_scores is not None
+
+    @property
+    def is_learned_pool(self) -> bool:
+        """Whether a small network scores the tokens, with no queries and keys, as in ABMIL.
+
+        That is a part of the head, whether it is written as a matrix product or as a sum. An
+        attention pool differs in that it compares its query with keys that are not its values.
+        """
+        weights = None if self.given_weights is None else self.given_weights.grad_fn
+        if weights is None or self.queries >= self.value.shape[-2] or graphs.compares(weights):
+            return False
+        scorers = graphs.products_behind(weights)
+        if not any(graphs.operation(node) in ("Bmm", "Baddbmm") for node in scorers):
+            return True
+        return graphs.origin(self.value.grad_fn) in graphs.walk(weights)
 
     def output(self, hold_weights: bool = False) -> Tensor:
         """`O`, by the model's own kernel. With the weights held, only `V` has a gradient."""

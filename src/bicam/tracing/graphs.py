@@ -10,10 +10,13 @@ Node = Any
 
 _MATRIX_NODES = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
 _ROOTS = {"Sqrt", "Rsqrt", "Pow"}
-_ADJUSTMENTS = {
-    *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
+_MOVES = {
     *("Expand", "Repeat", "Unsqueeze", "Squeeze", "View", "UnsafeView", "Slice", "Select"),
     *("T", "Transpose", "Permute", "ToCopy", "Clone", "Alias"),
+}
+_ADJUSTMENTS = {
+    *_MOVES,
+    *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
 }
 
 
@@ -26,12 +29,15 @@ class Scale(Enum):
     """The root of a mean of squares, as in LayerNorm and RMSNorm."""
     GATE = auto()
     """A sigmoid or the like, as in QuickGELU."""
+    SHARE = auto()
+    """A softmax, as in a head that pools by learned weights."""
 
 
 _SCALES = {
     **dict.fromkeys(("LinalgVectorNorm", "Norm"), Scale.LENGTH),
     **dict.fromkeys(("Std", "StdMean"), Scale.SPREAD),
     **dict.fromkeys(("Sigmoid", "Hardsigmoid", "Tanh", "Erf"), Scale.GATE),
+    "Softmax": Scale.SHARE,
 }
 _UNDER_A_ROOT = {
     **dict.fromkeys(("Sum", "Bmm", "Dot"), Scale.LENGTH),
@@ -61,6 +67,29 @@ def walk(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iter
             new = set(inputs_of(node)) - seen
             seen |= new
             waiting += new
+
+
+def products_behind(start: Node) -> list[Node]:
+    """The last matrix products on the way to this node."""
+    return list(filter(is_product, walk(start, is_product)))
+
+
+def origin(node: Node) -> Node:
+    """The node that made these numbers, before they were moved about."""
+    while node is not None and operation(node) in _MOVES:
+        node = inputs_of(node)[0]
+    return node
+
+
+def multiplies(node: Node) -> bool:
+    """Whether this is a product or quotient of two things that both stem from the input."""
+    is_kind = is_product(node) or operation(node) in ("Mul", "Div")
+    return is_kind and len(inputs_of(node)) > 1
+
+
+def compares(weights: Node) -> bool:
+    """Whether these come from a product of queries and keys that both stem from the input."""
+    return any(map(multiplies, products_behind(weights)))
 
 
 def scale_of(tensor: Tensor) -> Scale | None:

@@ -63,7 +63,8 @@ def as_leaf(output: Tensor) -> tuple[Tensor, Tensor]:
 
 def passing_over(attention: Attention, flow: Flow) -> Tensor:
     """An attention whose keys have no places hands the gradient on, through `V` if it can."""
-    return attention.output(hold_weights=flow is not Flow.FULL and attention.value.requires_grad)
+    can_hold = attention.value.requires_grad and not attention.is_learned_pool
+    return attention.output(hold_weights=flow is not Flow.FULL and can_hold)
 
 
 def first_tensor(values: Any) -> Tensor | None:

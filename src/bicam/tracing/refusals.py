@@ -7,7 +7,8 @@ from bicam.errors import BicamError, NotFiniteError
 from bicam.models import Reading
 from bicam.models.registry import library_model
 from bicam.tracing import graphs
-from bicam.tracing.survey import Survey, name_of, no_gradient
+from bicam.tracing.survey import Survey, no_gradient
+from bicam.tracing.unnoticed import check_all_noticed
 
 _PROJECTIONS = (".visual_projection.weight", ".visual.proj")
 
@@ -19,6 +20,7 @@ def check_survey(survey: Survey, reading: Reading) -> None:
         raise BicamError(no_gradient(model, *survey.gaps[0]))
     if not finite:
         raise NotFiniteError(f"the output of {model.name} holds NaN or infinity")
+    check_all_noticed(survey, output)
     if survey.misplaced:
         raise BicamError(
             f"cannot tell where the tokens of {model.name} lie in the image: {survey.misplaced}"
@@ -29,13 +31,6 @@ def check_survey(survey: Survey, reading: Reading) -> None:
     leaves = {id(node.variable) for node in reached if hasattr(node, "variable")}
     if not any(id(call.leaf) in leaves for call in survey.placed):
         raise BicamError(f"no gradient leads from the output of {model.name} to its attention")
-    sizes = {call.shape[1] for call in survey.placed}
-    for node, size, module in survey.softmaxes:
-        if node in reached and size in sizes:
-            raise BicamError(
-                f"the attention in {name_of(model, module)} is not understood: its softmax is "
-                "not followed by a matrix product with the values (matmul, bmm or einsum)"
-            )
     if not model.stated_task and not model.labels and _is_embedding(survey, reading):
         raise BicamError(
             f"{model.name} returns an embedding of {output.shape[1]} numbers, not classes: add a "
@@ -47,6 +42,8 @@ def check_survey(survey: Survey, reading: Reading) -> None:
 def _without_sites(survey: Survey) -> str:
     if any(isinstance(module, torch.jit.ScriptModule) for module in survey.modules):
         return "is TorchScript, which hides its attention: give the nn.Module that it was made from"
+    if any(call.in_head for call in survey.calls):
+        return "only pools by learned weights, and has no attention between queries and keys"
     if any(call.sees_input for call in survey.calls):
         return (
             "attends only over channels or pooled features, whose keys have no place in the image"
@@ -84,7 +81,7 @@ def _has_no_head(survey: Survey, output: Tensor) -> bool:
     call = survey.placed[-1]
     heads_width = call.leaf.numel() // (len(output) * call.shape[0])
     width = getattr(call.projection, "out_features", heads_width)
-    last = list(filter(graphs.is_product, graphs.walk(output.grad_fn, graphs.is_product)))
+    last = graphs.products_behind(output.grad_fn)
     return output.shape[1] % width == 0 and len(last) > 1 and any(map(takes_attention, last))
 
 

@@ -100,7 +100,14 @@ def _halves(value: Tensor, a: Tensor, b: Tensor) -> Share:
     return lambda relevance: [relevance / 2, relevance / 2]
 
 
-_UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax")
+def _difference(value: Tensor, a: Tensor, b: Tensor) -> Share:
+    """A hand-written norm's mean takes nothing. Any other difference is like its gradient."""
+    if a.shape != b.shape:
+        return _halves(value, a, b)
+    return lambda relevance: [relevance, -relevance]
+
+
+_UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax", "erf")
 _SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
 
 
@@ -122,6 +129,8 @@ class Relevance(Pass):
             def apply(function: Any, *args: Any, **kwargs: Any) -> Tensor:
                 if kwargs.pop("inplace", False):
                     return in_place(apply, function, *args, **kwargs)
+                if (alpha := kwargs.pop("alpha", 1)) != 1:
+                    args = args[0], self.operate(torch.mul, args[1], alpha)
                 value = function(*args, **kwargs)
                 live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
                 if make is None or len(live) < operands:
@@ -145,6 +154,7 @@ class Relevance(Pass):
             **for_all(rule(_matmul, 2), "matmul", "__matmul__", "bmm"),
             torch.einsum: einsum,
             **for_all(rule(partial(_add, sequence_first), 2), "add", "__add__"),
+            **for_all(rule(_difference, 2), "sub", "__sub__"),
             **for_all(rule(_halves, 2), "mul", "__mul__"),
         }
         super().__init__(structure, Plan(flow=Flow.FULL, tokens=True))

@@ -50,7 +50,7 @@ def rule_table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
         held.add(Scale.GATE)
         table |= for_all(_gated, "gelu", "silu", "hardswish", "mish")
     if held:
-        table |= for_all(partial(_product, held), "mul", "multiply", "__mul__")
+        table |= for_all(partial(_product, held, in_head), "mul", "multiply", "__mul__")
         table |= for_all(partial(_quotient, held), "div", "divide", "true_divide", "__truediv__")
     return table
 
@@ -160,20 +160,20 @@ def _both_in_graph(a: Any, b: Any) -> bool:
     return getattr(a, "requires_grad", False) and getattr(b, "requires_grad", False)
 
 
-def _product(held: set[Scale], function: Any, a: Tensor, b: Any) -> Tensor:
+def _product(held: set[Scale], in_head: bool, function: Any, a: Tensor, b: Any) -> Tensor:
     """`a * sg(b)` where `b` is a held scale, and else `(sg(a) * b + a * sg(b)) / 2`.
 
     Gates and halves are for tokens. A head, which has one row per image, may well multiply two
-    predictions.
+    predictions. Its weighted sum of tokens has the plain gradient, as a matrix product has.
     """
     if not _both_in_graph(a, b):
         return function(a, b)
     held = held if max(a.ndim, b.ndim) > 2 else held - {Scale.GATE}
-    if scale_of(b) in held:
+    if (of_b := scale_of(b)) in held:
         return function(a, b.detach())
-    if scale_of(a) in held:
+    if (of_a := scale_of(a)) in held:
         return a.detach() * b
-    if Scale.GATE not in held:
+    if Scale.GATE not in held or (in_head and Scale.SHARE in (of_a, of_b)):
         return function(a, b)
     value = a * b
     return linearised(value, value.detach(), lambda gradient: gradient / 2)

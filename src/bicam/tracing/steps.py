@@ -1,14 +1,17 @@
-"""A pass that also notes each linear layer and LayerNorm in the graph."""
+"""A pass that also notes each linear layer, LayerNorm and added bias in the graph."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bicam.tracing.grids import Grid
 from bicam.tracing.passes import Pass, Plan
+from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Structure
+
+_ADDITIONS = set(every_spelling("add", "add_", "__add__", "__radd__", "__iadd__"))
 
 
 class Step(NamedTuple):
@@ -45,6 +48,10 @@ class Steps(Pass):
             bias = args[position] if len(args) > position else kwargs.get("bias")
             in_attention = linear and self._in_attention
             self.steps.append(Step(self._blocks, linear, in_attention, args[0], output, bias))
+        elif function in _ADDITIONS and output.requires_grad:
+            for x, bias in (args[:2], args[1::-1]):
+                if isinstance(bias, nn.Parameter) and bias.shape == output.shape[-1:]:
+                    self.steps.append(Step(self._blocks, False, False, x, output, bias))
         return output
 
     def paint(self, step: Step, values: Tensor, onto: Grid) -> Tensor | None:

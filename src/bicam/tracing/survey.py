@@ -40,6 +40,8 @@ class Call:
     keys: TokenMap | None = None
     """For all of one image's heads, windows and keys, in the model's own order."""
     is_softmax: bool = True
+    in_head: bool = False
+    """Whether it only pools by learned weights, and so is no site."""
     source: graphs.Node = None
     """The graph behind `V`."""
     leaf: Any = None
@@ -61,8 +63,8 @@ class Survey(Watcher):
         """Why some attention's keys, which stem from the image, form no grid."""
         self.gaps: list[tuple[nn.Module, str]] = []
         """Where the gradient stops. Such a result is made NaN, to see whether it matters."""
-        self.softmaxes: list[tuple[graphs.Node, int, nn.Module]] = []
-        """Each softmax of square matrices, with their size."""
+        self.softmaxes: list[tuple[graphs.Node, torch.Size, nn.Module]] = []
+        """Each softmax or `exp`, with its shape."""
         self.convolutions: list[int] = []
         """How many attention calls came before each."""
         self.last_weight: Tensor | None = None
@@ -99,8 +101,8 @@ class Survey(Watcher):
         else:
             result = with_normal_tensors(function, *args, **kwargs)
         self.in_place |= version is not None and version != args[0]._version
-        if function in SOFTMAXES and result.ndim > 2 and result.shape[-1] == result.shape[-2]:
-            self.softmaxes.append((result.grad_fn, result.shape[-1], self._running[-1]))
+        if function in SOFTMAXES:
+            self.softmaxes.append((result.grad_fn, result.shape, self._running[-1]))
         elif function in _PRODUCTS:
             self.last_weight = args[1] if len(args) > 1 else None
         elif function is torch.conv2d:
@@ -134,7 +136,8 @@ class Survey(Watcher):
         shape = attention.queries, value.shape[-2]
         self.calls.append(call := Call(shape, boxes_of(value) is not None, self._running[-1]))
         with self._unfollowed():
-            call.keys = self._locate_keys(value)
+            call.in_head = attention.is_learned_pool
+            call.keys = None if call.in_head else self._locate_keys(value)
             if call.keys is None:
                 output = passing_over(attention, Flow.CUT)
             else:

@@ -22,6 +22,7 @@ _REARRANGING = {
     *every_spelling("transpose", "permute", "movedim", "swapaxes", "squeeze", "unsqueeze"),
     getter("mT"),
 }
+_SLICING = {*every_spelling("__getitem__", "narrow")}
 _KEEPING = {
     *every_spelling("to", "type", "type_as", "float", "half", "bfloat16", "double"),
     *every_spelling("dropout", "contiguous", "clone", "detach"),
@@ -55,9 +56,9 @@ class Watcher(TorchFunctionMode, ABC):
     def _other(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = self.operate(function, *args, **kwargs)
         for arg in args[:3] if isinstance(result, Tensor) else ():
-            if hasattr(arg, _SCORES) and result.numel() == arg.numel():
+            if hasattr(arg, _SCORES) and _stands_for(arg, function, args[0], result):
                 scores = getattr(arg, _SCORES)
-                if function in _REARRANGING:
+                if function in _REARRANGING or function in _SLICING:
                     scores = [function(s.contiguous(), *args[1:], **kwargs) for s in scores]
                 elif function not in _KEEPING:
                     scores = []
@@ -111,6 +112,13 @@ class Watcher(TorchFunctionMode, ABC):
             return product.back(output)
 
 
+def _stands_for(weights: Tensor, function: Any, first: Any, result: Tensor) -> bool:
+    """Whether the result has all the weights, or most, as when a sink's column is dropped."""
+    if function in _SLICING and weights is first:
+        return 2 * result.numel() > weights.numel()
+    return result.numel() == weights.numel()
+
+
 def _weights_among(operands: tuple[Any, ...]) -> int | None:
     """Which of two operands came from a softmax, if the other could be a batch of values."""
     if len(operands) != 2:
@@ -120,11 +128,11 @@ def _weights_among(operands: tuple[Any, ...]) -> int | None:
 
 
 _EXP = every_spelling("exp", "exp_")
-SOFTMAXES = every_spelling("softmax")
+SOFTMAXES = every_spelling("softmax") + _EXP
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     F.scaled_dot_product_attention: Watcher._fused,
     F.multi_head_attention_forward: Watcher._multi_head,
     torch.einsum: Watcher._einsum,
-    **dict.fromkeys(SOFTMAXES + _EXP, Watcher._softmax),
+    **dict.fromkeys(SOFTMAXES, Watcher._softmax),
     **dict.fromkeys(every_spelling("matmul", "__matmul__", "bmm"), Watcher._matmul),
 }
