@@ -145,3 +145,17 @@ def test_a_final_softmax_of_a_bilinear_head_is_no_attention():
     squashed = Wrapper(lambda s, x: logits(s, x).softmax(-1))
     maps = (bicam.explain(m, zoo.build()[1]).values for m in (squashed, Wrapper(logits)))
     assert_same(*maps)
+
+
+def test_text_embeddings_that_were_kept_with_their_graph_are_constants():
+    tower = nn.TransformerEncoderLayer(24, 2, 48, 0.0, batch_first=True)
+    texts = tower(torch.randn(7, 5, 24))[:, 0]
+    modules = (Wrapper(lambda s, x, t=t: s.backbone(x) @ t.T) for t in (texts, texts.data))
+    assert_same(*(bicam.explain(m, zoo.build()[1]).values for m in modules))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_attention_pool_stays_a_site(fused):
+    module, inputs = zoo.lively(zoo.timm_vit(global_pool="map")), zoo.build()[1]
+    module.attn_pool.fused_attn = fused
+    assert bicam.explain(module, inputs).fast_path

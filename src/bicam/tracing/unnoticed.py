@@ -26,7 +26,8 @@ def check_all_noticed(survey: Survey, output: Tensor) -> None:
     for node in [*(node for node in seen if node in reached), *(reached - seen.keys())]:
         shape, module = seen.get(node, ((), None))
         is_square = len(shape) > 2 and shape[-2:] in squares and graphs.operation(node) != "Exp"
-        if is_square or _is_fused(node) or _mixes(node, reached) or _hides(node, output.device):
+        attends = is_square or _is_fused(node) or _mixes(node, reached)
+        if (attends or _hides(node, output.device)) and not _is_constant(node):
             raise BicamError(_cause(survey, node, shape, module))
     _check_whole(survey)
 
@@ -38,6 +39,12 @@ def _reached(survey: Survey, output: Node) -> set[Node]:
         if any(getattr(node, "variable", None) is call.leaf for node in reached):
             reached |= set(graphs.walk(call.source, reached.__contains__))
     return reached
+
+
+def _is_constant(node: Node) -> bool:
+    """Whether it stems from weights alone, as text embeddings do that were kept with a graph."""
+    leaves = (each.variable for each in graphs.walk(node) if hasattr(each, "variable"))
+    return all(isinstance(leaf, nn.Parameter) for leaf in leaves)
 
 
 def _is_fused(node: Node) -> bool:
