@@ -99,4 +99,4 @@ def test_norms_and_gates_by_hand_are_like_the_librarys(norm, gelu, approximate, 
     for first, second in zip(library.blocks, by_hand.blocks, strict=True):
         first.gelu, second.gelu, second.norm = nn.GELU(approximate), gelu, norm
     plain, other = (bicam.explain(m, inputs, method=method).values for m in (library, by_hand))
-    assert_same(other, plain, 5e-2 if method == "lrp" else 1e-4)
+    assert_same(other, plain, 2e-3 if method == "lrp" else 1e-4)

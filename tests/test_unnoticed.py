@@ -159,3 +159,16 @@ def test_an_attention_pool_stays_a_site(fused):
     module, inputs = zoo.lively(zoo.timm_vit(global_pool="map")), zoo.build()[1]
     module.attn_pool.fused_attn = fused
     assert bicam.explain(module, inputs).fast_path
+
+
+@pytest.mark.parametrize("mix", [F.linear, partial(torch.einsum, "bqkh,gh->bqkg")])
+def test_class_attention_with_talking_heads_stays_a_site(mix):
+    def forward(self, x):
+        tokens = self.backbone.forward_features(x)
+        parts = self.backbone.blocks[0].attn.qkv(tokens).unflatten(2, (6, 12)).transpose(1, 2)
+        _, k, v = parts.chunk(3, 1)
+        heads_last = scores(self.head.weight[0].view(2, 1, 12), k).movedim(1, -1)
+        weights = mix(heads_last, torch.eye(2) + 0.5).movedim(-1, 1).softmax(-1)
+        return self.head((weights @ v).flatten(1))
+
+    assert bicam.explain(Wrapper(forward), zoo.build()[1]).fast_path

@@ -52,12 +52,14 @@ class Attention:
         attention pool differs in that it compares its query with keys that are not its values.
         """
         weights = None if self.given_weights is None else self.given_weights.grad_fn
-        if weights is None or self.queries >= self.value.shape[-2] or graphs.compares(weights):
+        if weights is None or self.queries >= self.value.shape[-2]:
             return False
-        scorers = graphs.products_behind(weights)
-        if not any(graphs.operation(node) in ("Bmm", "Baddbmm") for node in scorers):
-            return True
-        return graphs.origin(self.value.grad_fn) in graphs.walk(weights)
+        shared = set(graphs.walk(self.value.grad_fn))
+        scoring = set(graphs.walk(weights, shared.__contains__)) - shared
+        batched = [node for node in scoring if graphs.operation(node) in ("Bmm", "Baddbmm")]
+        if any(map(graphs.multiplies, batched)):
+            return False
+        return not batched or graphs.takes(weights, self.value)
 
     def output(self, hold_weights: bool = False) -> Tensor:
         """`O`, by the model's own kernel. With the weights held, only `V` has a gradient."""

@@ -11,11 +11,12 @@ Node = Any
 _MATRIX_NODES = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
 _ROOTS = {"Sqrt", "Rsqrt", "Pow"}
 _MOVES = {
-    *("Expand", "Repeat", "Unsqueeze", "Squeeze", "View", "UnsafeView", "Slice", "Select"),
+    *("Expand", "Repeat", "Unsqueeze", "Squeeze", "View", "UnsafeView"),
     *("T", "Transpose", "Permute", "ToCopy", "Clone", "Alias"),
 }
 _ADJUSTMENTS = {
     *_MOVES,
+    *("Slice", "Select"),
     *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
 }
 
@@ -74,11 +75,12 @@ def products_behind(start: Node) -> list[Node]:
     return list(filter(is_product, walk(start, is_product)))
 
 
-def origin(node: Node) -> Node:
-    """The node that made these numbers, before they were moved about."""
+def takes(start: Node, tensor: Tensor) -> bool:
+    """Whether `start` was computed from this tensor's own numbers, in whatever shape."""
+    node, output = tensor.grad_fn, tensor.output_nr
     while node is not None and operation(node) in _MOVES:
-        node = inputs_of(node)[0]
-    return node
+        node, output = node.next_functions[0]
+    return node is not None and any((node, output) in each.next_functions for each in walk(start))
 
 
 def multiplies(node: Node) -> bool:

@@ -18,6 +18,7 @@ from bicam.models.registry import merged_linear
 from bicam.tracing.attention import Attention
 from bicam.tracing.passes import Flow, Pass, Plan
 from bicam.tracing.rules import Rule, for_all, in_place
+from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Site, Structure
 from bicam.tracing.trace import gradients
 
@@ -108,6 +109,9 @@ def _difference(value: Tensor, a: Tensor, b: Tensor) -> Share:
 
 
 _UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax", "erf")
+_GATE = "_bicam_gate"
+"""Marks the gate of a hand-written GELU, which takes no share of the product."""
+_GELU_GATES = set(every_spelling("tanh", "erf"))
 _SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
 
 
@@ -133,8 +137,13 @@ class Relevance(Pass):
                     args = args[0], self.operate(torch.mul, args[1], alpha)
                 value = function(*args, **kwargs)
                 live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
+                if make is _halves:
+                    live = [arg for arg in live if not hasattr(arg, _GATE)] or live[:1]
                 if make is None or len(live) < operands:
-                    return _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
+                    result = _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
+                    if function in _GELU_GATES or any(hasattr(arg, _GATE) for arg in live):
+                        setattr(result, _GATE, True)
+                    return result
                 share = make(*map(kept, (value, *args)), **kwargs)
                 return _TwoWays.apply(switch, share, value, *live)
 
