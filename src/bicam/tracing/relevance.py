@@ -44,6 +44,12 @@ class _TwoWays(torch.autograd.Function):
         return None, None, incoming[0], *ctx.nothing
 
 
+def _scaled(switch: list[bool], x: Any, factor: float) -> Any:
+    if not getattr(x, "requires_grad", False):
+        return x * factor
+    return _TwoWays.apply(switch, lambda relevance: [relevance], x * factor, x)
+
+
 def _linear(value: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Share:
     """In proportion to the positive products, by `max(xw, 0) = (|x||w| + xw) / 2`."""
 
@@ -134,7 +140,7 @@ class Relevance(Pass):
                 if kwargs.pop("inplace", False):
                     return in_place(apply, function, *args, **kwargs)
                 if (alpha := kwargs.pop("alpha", 1)) != 1:
-                    args = args[0], self.operate(torch.mul, args[1], alpha)
+                    args = args[0], _scaled(switch, args[1], alpha)
                 value = function(*args, **kwargs)
                 live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
                 if make is _halves:
