@@ -8,12 +8,16 @@ from torch import Tensor
 
 Node = Any
 
-_PRODUCTS = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
+_MATRIX_NODES = {"Addmm", "Mm", "Bmm", "Baddbmm", "Mv", "Addmv", "Dot", "Convolution", "Linear"}
 _ROOTS = {"Sqrt", "Rsqrt", "Pow"}
-_ADJUSTMENTS = {
-    *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
-    *("Expand", "Repeat", "Unsqueeze", "Squeeze", "View", "UnsafeView", "Slice", "Select"),
+_MOVES = {
+    *("Expand", "Repeat", "Unsqueeze", "Squeeze", "View", "UnsafeView"),
     *("T", "Transpose", "Permute", "ToCopy", "Clone", "Alias"),
+}
+_ADJUSTMENTS = {
+    *_MOVES,
+    *("Slice", "Select"),
+    *("Add", "Sub", "Rsub", "Mul", "Div", "Reciprocal", "Mm", "Maximum", "Clamp", "ClampMin"),
 }
 
 
@@ -26,12 +30,15 @@ class Scale(Enum):
     """The root of a mean of squares, as in LayerNorm and RMSNorm."""
     GATE = auto()
     """A sigmoid or the like, as in QuickGELU."""
+    SHARE = auto()
+    """A softmax, as in a head that pools by learned weights."""
 
 
 _SCALES = {
     **dict.fromkeys(("LinalgVectorNorm", "Norm"), Scale.LENGTH),
     **dict.fromkeys(("Std", "StdMean"), Scale.SPREAD),
     **dict.fromkeys(("Sigmoid", "Hardsigmoid", "Tanh", "Erf"), Scale.GATE),
+    "Softmax": Scale.SHARE,
 }
 _UNDER_A_ROOT = {
     **dict.fromkeys(("Sum", "Bmm", "Dot"), Scale.LENGTH),
@@ -49,7 +56,7 @@ def inputs_of(node: Node) -> list[Node]:
 
 def is_product(node: Node) -> bool:
     """A linear layer, a convolution or any other matrix product."""
-    return operation(node) in _PRODUCTS
+    return operation(node) in _MATRIX_NODES
 
 
 def walk(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
@@ -61,6 +68,30 @@ def walk(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iter
             new = set(inputs_of(node)) - seen
             seen |= new
             waiting += new
+
+
+def products_behind(start: Node) -> list[Node]:
+    """The last matrix products on the way to this node."""
+    return list(filter(is_product, walk(start, is_product)))
+
+
+def takes(start: Node, tensor: Tensor) -> bool:
+    """Whether `start` was computed from this tensor's own numbers, in whatever shape."""
+    node, output = tensor.grad_fn, tensor.output_nr
+    while node is not None and operation(node) in _MOVES:
+        node, output = node.next_functions[0]
+    return node is not None and any((node, output) in each.next_functions for each in walk(start))
+
+
+def multiplies(node: Node) -> bool:
+    """Whether this is a product or quotient of two things that both stem from the input."""
+    is_kind = is_product(node) or operation(node) in ("Mul", "Div")
+    return is_kind and len(inputs_of(node)) > 1
+
+
+def compares(weights: Node) -> bool:
+    """Whether these come from a product of queries and keys that both stem from the input."""
+    return any(map(multiplies, products_behind(weights)))
 
 
 def scale_of(tensor: Tensor) -> Scale | None:

@@ -17,7 +17,8 @@ from bicam.models.freezing import overriding
 from bicam.models.registry import merged_linear
 from bicam.tracing.attention import Attention
 from bicam.tracing.passes import Flow, Pass, Plan
-from bicam.tracing.rules import Rule, for_all
+from bicam.tracing.rules import Rule, for_all, in_place
+from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Site, Structure
 from bicam.tracing.trace import gradients
 
@@ -41,6 +42,12 @@ class _TwoWays(torch.autograd.Function):
         if incoming[0] is not None and ctx.switch[0]:
             return None, None, None, *ctx.share(incoming[0])
         return None, None, incoming[0], *ctx.nothing
+
+
+def _scaled(switch: list[bool], x: Any, factor: float) -> Any:
+    if not getattr(x, "requires_grad", False):
+        return x * factor
+    return _TwoWays.apply(switch, lambda relevance: [relevance], x * factor, x)
 
 
 def _linear(value: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Share:
@@ -100,8 +107,17 @@ def _halves(value: Tensor, a: Tensor, b: Tensor) -> Share:
     return lambda relevance: [relevance / 2, relevance / 2]
 
 
-_UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax")
-_OUT_OF_PLACE = {Tensor.add_: Tensor.add, Tensor.__iadd__: Tensor.add}
+def _difference(value: Tensor, a: Tensor, b: Tensor) -> Share:
+    """A hand-written norm's mean takes nothing. Any other difference is like its gradient."""
+    if a.shape != b.shape:
+        return _halves(value, a, b)
+    return lambda relevance: [relevance, -relevance]
+
+
+_UNCHANGED = ("layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "tanh", "softmax", "erf")
+_GATE = "_bicam_gate"
+"""Marks the gate of a hand-written GELU, which takes no share of the product."""
+_GELU_GATES = set(every_spelling("tanh", "erf"))
 _SCALINGS = ("neg", "div", "__truediv__", "__rmul__", "__radd__", "pow")
 
 
@@ -113,15 +129,29 @@ class Relevance(Pass):
         self._modules = modules
         self._switch = switch = [False]
 
+        def kept(x: Any) -> Any:
+            """`x` as it is at present, whatever the model later writes into it."""
+            if not getattr(x, "requires_grad", False):
+                return x
+            return x.detach().clone() if structure.in_place else x.detach()
+
         def rule(make: Callable[..., Share] | None, operands: int = 1) -> Rule:
             def apply(function: Any, *args: Any, **kwargs: Any) -> Tensor:
-                kwargs.pop("inplace", None)
-                value = _OUT_OF_PLACE.get(function, function)(*args, **kwargs)
+                if kwargs.pop("inplace", False):
+                    return in_place(apply, function, *args, **kwargs)
+                if (alpha := kwargs.pop("alpha", 1)) != 1:
+                    args = args[0], _scaled(switch, args[1], alpha)
+                value = function(*args, **kwargs)
                 live = [arg for arg in args[:operands] if getattr(arg, "requires_grad", False)]
+                if make is _halves:
+                    live = [arg for arg in live if not hasattr(arg, _GATE)] or live[:1]
                 if make is None or len(live) < operands:
-                    return _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
-                plain = [arg if arg is None else arg.detach() for arg in args]
-                return _TwoWays.apply(switch, make(value.detach(), *plain, **kwargs), value, *live)
+                    result = _TwoWays.apply(switch, lambda relevance: [relevance], value, *live)
+                    if function in _GELU_GATES or any(hasattr(arg, _GATE) for arg in live):
+                        setattr(result, _GATE, True)
+                    return result
+                share = make(*map(kept, (value, *args)), **kwargs)
+                return _TwoWays.apply(switch, share, value, *live)
 
             return apply
 
@@ -129,7 +159,7 @@ class Relevance(Pass):
             value = function(equation, *operands)
             if len(operands) != 2 or not all(x.requires_grad for x in operands):
                 return value
-            return _TwoWays.apply(switch, _einsum(equation, *operands), value, *operands)
+            return _TwoWays.apply(switch, _einsum(equation, *map(kept, operands)), value, *operands)
 
         block = structure.sites[0].block
         sequence_first = block is not None and block.tokens.outer > 1
@@ -138,7 +168,8 @@ class Relevance(Pass):
             **for_all(rule(None), *_UNCHANGED, *_SCALINGS),
             **for_all(rule(_matmul, 2), "matmul", "__matmul__", "bmm"),
             torch.einsum: einsum,
-            **for_all(rule(partial(_add, sequence_first), 2), "add", "__add__", "add_", "__iadd__"),
+            **for_all(rule(partial(_add, sequence_first), 2), "add", "__add__"),
+            **for_all(rule(_difference, 2), "sub", "__sub__"),
             **for_all(rule(_halves, 2), "mul", "__mul__"),
         }
         super().__init__(structure, Plan(flow=Flow.FULL, tokens=True))
