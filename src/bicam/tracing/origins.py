@@ -16,6 +16,7 @@ from bicam.tracing.boxes import LOST, NOWHERE
 
 _BOXES = "_bicam_boxes"
 """The attribute of each tensor that depends on the inputs, or on chance."""
+PICKS_TOKENS = "picks its tokens by their content or at random"
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _SHIFTS = {"cat", "roll", "flip", "constant_pad_nd"}
@@ -110,10 +111,13 @@ class Origins(TorchDispatchMode):
             return [_product(*args)]
         if own is LOST:
             return [LOST] * len(outputs)
+        if name == "linear" and own is not None and not _placed(args[1]):  # MPS keeps it whole.
+            self.seen = own if self.seen is None else self.seen
+            return [_product(*args[2:], x, args[1])]
         if name in _PICKS and any(
             hasattr(index, _BOXES) for index in _tensors(args) if not index.is_floating_point()
         ):
-            return self._lose("picks its tokens by their content or at random", outputs)
+            return self._lose(PICKS_TOKENS, outputs)
         if name in _MOVES or (func.is_view and name not in _RESHAPES | {"as_strided"}):
             return _move(func, name, args, shape)
         if own is None or own is NOWHERE:

@@ -77,6 +77,7 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs) -> Structure:
     site_of = {id(call): site for call, site in zip(survey.placed, sites, strict=True)}
     pools = all(site.is_pool for site in sites if site.is_read)
     rows = None if pools else _token_rows(sites, read)
+    numbers = [number for number, call in enumerate(survey.calls) if call.keys]
     structure = Structure(
         calls=tuple(site_of.get(id(call)) for call in survey.calls),
         readout=reading.readout,
@@ -84,7 +85,7 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs) -> Structure:
         pooling=Pooling.ATTENTION if pools else _pooling(sites, rows, read[-1]),
         rows=rows,
         in_place=survey.in_place,
-        convolutions=any(0 < calls < len(survey.calls) for calls in survey.convolutions),
+        convolutions=any(numbers[0] < calls <= numbers[-1] for calls in survey.convolutions),
     )
     expected = {site: g for site, g in zip(sites, gradients, strict=True) if site.is_read}
     if not pools and (rows is None or rows.stop - rows.start > _MOST_ROWS):

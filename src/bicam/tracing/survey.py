@@ -19,7 +19,7 @@ from bicam.models.freezing import overriding
 from bicam.tracing import boxes, graphs
 from bicam.tracing.attention import Attention
 from bicam.tracing.grids import Irregular, TokenMap, locate
-from bicam.tracing.origins import Origins, boxes_of, set_boxes
+from bicam.tracing.origins import PICKS_TOKENS, Origins, boxes_of, set_boxes
 from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
 from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.spellings import every_spelling
@@ -32,11 +32,16 @@ _PRODUCTS = {F.linear, *every_spelling("matmul", "__matmul__", "mm")}
 
 @dataclass
 class Call:
-    """One attention call. All but the first three are set only if its keys have places."""
+    """One attention call. Those from `keys` on are set only if its keys have places."""
 
     shape: tuple[int, int]
     sees_input: bool
     module: nn.Module
+    operands: list[graphs.Node]
+    """The graphs behind its values and its weights."""
+    result: graphs.Node = None
+    misplaced: str | None = None
+    """Why its keys, which stem from the image, form no grid."""
     keys: TokenMap | None = None
     """For all of one image's heads, windows and keys, in the model's own order."""
     is_softmax: bool = True
@@ -57,8 +62,6 @@ class Survey(Watcher):
         super().__init__()
         self.model, self.modules = model, modules
         self.calls: list[Call] = []
-        self.misplaced: str | None = None
-        """Why some attention's keys, which stem from the image, form no grid."""
         self.gaps: list[tuple[nn.Module, str]] = []
         """Where the gradient stops. Such a result is made NaN, to see whether it matters."""
         self.softmaxes: list[tuple[graphs.Node, int, nn.Module]] = []
@@ -75,6 +78,10 @@ class Survey(Watcher):
     def placed(self) -> list[Call]:
         return [call for call in self.calls if call.keys]
 
+    @property
+    def misplaced(self) -> str | None:
+        return next((call.misplaced for call in self.calls if call.misplaced), None)
+
     def run(self, inputs: Inputs) -> Reading:
         self._shape = inputs.pixels.shape
         with ExitStack() as undo, recording():
@@ -88,7 +95,26 @@ class Survey(Watcher):
                 if not isinstance(module, torch.jit.ScriptModule):
                     undo.enter_context(overriding(module, "forward", self._visiting(module)))
             with self, self._origins:
-                return self.model.read(Inputs(inputs.pixels, extras))
+                reading = self.model.read(Inputs(inputs.pixels, extras))
+        self._pass_over_others(reading.columns)
+        return reading
+
+    def _pass_over_others(self, output: Tensor) -> None:
+        """Keep the backbone's calls, without a decoder or branch that the output does not need."""
+        reached, used, unused = set(graphs.walk(output.grad_fn)), [], []
+        for call in reversed(self.calls):
+            if call.result not in reached:
+                unused.append(call)
+                continue
+            for operand in call.operands:
+                reached |= set(graphs.walk(operand, reached.__contains__))
+            if call.keys or call.misplaced:
+                used.append(call)
+        if any(call.keys for call in used):
+            for call in unused:
+                call.keys = call.misplaced = None
+            if used[0].misplaced == f"it {PICKS_TOKENS}":
+                used[0].misplaced = None  # One last call on chosen tokens is part of the head.
 
     def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         if self._origins.busy or not in_graph(args):
@@ -132,16 +158,21 @@ class Survey(Watcher):
                 f"tokens, and bicam takes at most {MAX_TOKENS}: resize or crop it"
             )
         shape = attention.queries, value.shape[-2]
-        self.calls.append(call := Call(shape, boxes_of(value) is not None, self._running[-1]))
+        operands = [x.grad_fn for x in vars(attention).values() if isinstance(x, Tensor)]
+        call = Call(shape, boxes_of(value) is not None, self._running[-1], operands)
+        self.calls.append(call)
         with self._unfollowed():
-            call.keys = self._locate_keys(value)
+            self._locate_keys(call, value)
             if call.keys is None:
                 output = passing_over(attention, Flow.CUT)
+                if call.misplaced and not output.requires_grad:
+                    _, output = as_leaf(output)  # To see whether it is used.
             else:
                 call.is_softmax, call.source = _is_softmax(attention), value.grad_fn
                 with torch.no_grad():
                     output = attention.output()
                 call.leaf, output = as_leaf(output)
+        call.result = output.grad_fn
         if call.sees_input or boxes_of(attention.query) is not None:
             set_boxes(output, boxes.NOWHERE)
         if isinstance(call.module, nn.MultiheadAttention):
@@ -156,17 +187,16 @@ class Survey(Watcher):
         finally:
             self._origins.paused = False
 
-    def _locate_keys(self, value: Tensor) -> TokenMap | None:
+    def _locate_keys(self, call: Call, value: Tensor) -> None:
         if (found := boxes_of(value)) is not None and found.real.isinf().any():
-            self.misplaced = self.misplaced or f"it {self._origins.lost_at}"
-            return None
+            call.misplaced = f"it {self._origins.lost_at}"
+            return
         try:
-            return self._locate(value, -1)
+            call.keys = self._locate(value, -1)
         except Irregular:
-            self.misplaced = self.misplaced or (
+            call.misplaced = (
                 "they form no regular grid, as when tokens are merged, rotated or of several sizes"
             )
-            return None
 
     def _locate(self, tokens: Tensor, channels: int) -> TokenMap | None:
         """Most layers have their tokens where the one before has."""
