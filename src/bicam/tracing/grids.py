@@ -119,7 +119,7 @@ def locate(boxes: Tensor, shape: Sequence[int], seen: Tensor | None) -> TokenMap
     if not placed.any():
         return None
     down, rows = _axis(top[placed], bottom[placed], shape[2])
-    across, cols = _axis(left[placed], right[placed], shape[3])
+    across, cols = _axis(*_in_columns(rows, left[placed], right[placed], shape[3]), shape[3])
     if seen is not None and len(seen := seen[(seen != 0) & seen.real.isfinite()]):
         bounds = corners(seen, shape)
         down = _seeing(down, int(bounds.top.min()), int(bounds.bottom.max()))
@@ -138,6 +138,26 @@ def locate(boxes: Tensor, shape: Sequence[int], seen: Tensor | None) -> TokenMap
         if belongs.all() and (each_cell == each_cell[0]).all():
             return TokenMap(grid, torch.from_numpy(each_cell[0].copy()), outer)
     raise Irregular
+
+
+def _in_columns(
+    rows: np.ndarray, starts: np.ndarray, ends: np.ndarray, side: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Spans that nearly coincide, but never within one row, become the part that they share.
+
+    A box knows only its first and last pixel, so a token that is no rectangle, such as a patch
+    with shifted copies, gets a slightly other span in the outer rows.
+    """
+    spans, span = np.unique(starts * (side + 1) + ends, return_inverse=True)
+    first, last = np.divmod(spans, side + 1)
+    shared = np.minimum(last[1:], last[:-1]) - first[1:]
+    both = np.maximum(last[1:], last[:-1]) - first[:-1]
+    is_new = np.r_[True, 3 * shared < 2 * both]
+    column = (is_new.cumsum() - 1)[span]
+    if len(np.unique(rows * len(spans) + column)) < len(np.unique(rows * len(spans) + span)):
+        return starts, ends
+    at = is_new.nonzero()[0]
+    return np.maximum.reduceat(first, at)[column], np.minimum.reduceat(last, at)[column]
 
 
 def _seeing(axis: Axis, start: int, end: int) -> Axis:

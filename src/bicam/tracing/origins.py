@@ -4,6 +4,7 @@ It works on the few dozen basic operations into which torch breaks up any model,
 look at values. So it is exact in any precision, and for any weights.
 """
 
+from collections.abc import Callable
 from typing import Any, final
 
 import torch
@@ -17,6 +18,9 @@ from bicam.tracing.boxes import LOST, NOWHERE
 _BOXES = "_bicam_boxes"
 """The attribute of each tensor that depends on the inputs, or on chance."""
 PICKS_TOKENS = "picks its tokens by their content or at random"
+_LEAVES_TORCH = "passes the image through NumPy or a list: do that step before calling the model"
+_FEW = 16
+"""So many numbers may be a box or a colour, but they are no image."""
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _SHIFTS = {"cat", "roll", "flip", "constant_pad_nd"}
@@ -33,6 +37,7 @@ _EACH_ALONE = {
     *("masked_fill", "log_sigmoid_forward", "native_dropout"),
 }
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_SAMPLERS = {"grid_sampler_2d", "cudnn_grid_sampler"}
 _REDUCTIONS = {
     *("sum", "mean", "amax", "amin", "max", "min", "var", "std", "var_mean", "std_mean"),
     *("linalg_vector_norm", "logsumexp"),
@@ -49,7 +54,11 @@ def set_boxes(tensor: Tensor, found: Tensor) -> None:
     setattr(tensor, _BOXES, found)
 
 
-def _placed(tensor: Any) -> bool:
+def _is_known(tensor: Any) -> bool:
+    return hasattr(tensor, _BOXES)
+
+
+def is_placed(tensor: Any) -> bool:
     return boxes_of(tensor) is not None and boxes_of(tensor) is not NOWHERE
 
 
@@ -62,8 +71,11 @@ def _tensors(values: Any) -> list[Tensor]:
 
 @final
 class Origins(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, on_read: Callable[[], None]) -> None:
+        """`on_read` is called when Python gets a value that stems from the inputs."""
         super().__init__()
+        self._on_read = on_read
+        self._exported = False
         self.paused = False
         self.busy = False
         """Inside an operation, where TorchScript lets a function mode see this mode's own work."""
@@ -76,21 +88,34 @@ class Origins(TorchDispatchMode):
         self.busy = True
         try:
             result = func(*args, **(kwargs or {}))
-            if not self.paused and (outputs := _tensors(result)):
+            if self.paused:
+                return result
+            if outputs := _tensors(result):
                 self._note(func, args, outputs)
+            elif torch.Tag.data_dependent_output in func.tags and any(map(_is_known, args)):
+                self._on_read()
             return result
         finally:
             self.busy = False
 
+    def note_export(self, tensor: Tensor) -> None:
+        """It becomes an array or a list, which is no operation of torch's."""
+        if _is_known(tensor):
+            self._on_read()
+        self._exported |= is_placed(tensor) and tensor.numel() > _FEW
+
     def _note(self, func: Any, args: Any, outputs: list[Tensor]) -> None:
         name = func.overloadpacket.__name__.removesuffix("_")
         name = "convolution" if name == "_convolution" else name  # As TorchScript calls it.
-        known = [x for x in _tensors(args) if hasattr(x, _BOXES)]
+        if name == "lift_fresh" and self._exported and outputs[0].numel() > _FEW:
+            set_boxes(outputs[0], *self._lose(_LEAVES_TORCH, outputs))
+            return
+        known = list(filter(_is_known, _tensors(args)))
         if torch.Tag.nondeterministic_seeded not in func.tags and (
             not known or name.endswith("_like") or name.startswith("new_")
         ):
             return
-        found = self._follow(func, name, args, outputs) if any(map(_placed, known)) else []
+        found = self._follow(func, name, args, outputs) if any(map(is_placed, known)) else []
         for number, output in enumerate(outputs):
             new = found[number] if number < len(found) else NOWHERE
             if args and output is args[0] and output._base is not None:
@@ -102,22 +127,29 @@ class Origins(TorchDispatchMode):
         x, shape = args[0], outputs[0].shape
         own = boxes_of(x)
         if name == "copy":
-            return [boxes_of(args[1]) if _placed(args[1]) else NOWHERE]  # type: ignore[list-item]
+            return [boxes_of(args[1]) if is_placed(args[1]) else NOWHERE]  # type: ignore[list-item]
         if torch.Tag.pointwise in func.tags or name in _EACH_ALONE or "batch_norm" in name:
             return [_meet_all(_tensors(args))]
         if name in _PRODUCTS:
             if self.seen is None:
-                self.seen = next(boxes_of(operand) for operand in args[::-1] if _placed(operand))
+                self.seen = next(boxes_of(operand) for operand in args[::-1] if is_placed(operand))
             return [_product(*args)]
         if own is LOST:
             return [LOST] * len(outputs)
-        if name == "linear" and own is not None and not _placed(args[1]):  # MPS keeps it whole.
+        if name == "linear" and own is not None and not is_placed(args[1]):  # MPS keeps it whole.
             self.seen = own if self.seen is None else self.seen
             return [_product(*args[2:], x, args[1])]
+        if name == "index_put" and args[2].numel() == 1 and own is not None:
+            return [own]  # As in `x[x < 0] = 0`, which moves nothing.
+        if name in ("index", "embedding") and own is None:
+            indices = args[1] if name == "index" else [args[1]]
+            if all(index is not None and index.dtype != torch.bool for index in indices):
+                return [_looked_up(indices, x.ndim - len(indices))]
         if name in _PICKS and any(
-            hasattr(index, _BOXES) for index in _tensors(args) if not index.is_floating_point()
+            _is_known(index) for index in _tensors(args) if not index.is_floating_point()
         ):
-            return self._lose(PICKS_TOKENS, outputs)
+            cause = "picks pixels by their values" if self.seen is None else PICKS_TOKENS
+            return self._lose(cause, outputs)
         if name in _MOVES or (func.is_view and name not in _RESHAPES | {"as_strided"}):
             return _move(func, name, args, shape)
         if own is None or own is NOWHERE:
@@ -128,6 +160,10 @@ class Origins(TorchDispatchMode):
             return [_reduce(own, name, args, len(shape))] * len(outputs)
         if name.startswith(("reflection_pad", "replication_pad")):
             return [boxes.compact(F.pad(own.expand(x.shape), args[1]))]
+        if name in _SAMPLERS:
+            if _is_known(args[1]):
+                return self._lose("warps the image by its content or at random", outputs)
+            return [_sampled(own, x.shape, args[1], *args[3:5])]
         is_transposed = name == "convolution" and args[6]
         if "upsample" in name or "adaptive" in name or is_transposed:
             own = boxes.union(own, [1]) if is_transposed else own
@@ -164,7 +200,7 @@ def _per_axis(axes: int, *settings: Any) -> list[tuple[int, ...]]:
 
 
 def _meet_all(operands: list[Tensor]) -> Tensor:
-    first, *rest = [getattr(x, _BOXES) for x in operands if _placed(x)] or [NOWHERE]
+    first, *rest = [getattr(x, _BOXES) for x in operands if is_placed(x)] or [NOWHERE]
     for other in rest:
         first = other if first is LOST else boxes.meet(first, other)
     return first
@@ -173,11 +209,27 @@ def _meet_all(operands: list[Tensor]) -> Tensor:
 def _product(*args: Tensor) -> Tensor:
     """A row of `a` or a column of `b` is pooled. Scores, where both have places, have none."""
     *added, a, b = args
-    if _placed(a) == _placed(b):
+    if is_placed(a) == is_placed(b):
         return _meet_all(added)
-    own, axis = (getattr(a, _BOXES), -1) if _placed(a) else (getattr(b, _BOXES), -2)
+    own, axis = (getattr(a, _BOXES), -1) if is_placed(a) else (getattr(b, _BOXES), -2)
     pooled = own if own is LOST else boxes.union(own, [axis])
-    return boxes.meet(getattr(added[0], _BOXES), pooled) if any(map(_placed, added)) else pooled
+    return boxes.meet(getattr(added[0], _BOXES), pooled) if any(map(is_placed, added)) else pooled
+
+
+def _looked_up(indices: list[Tensor], more_axes: int) -> Tensor:
+    """An entry of a fixed table lies where the number that chose it does."""
+    found = _meet_all(indices)
+    return found if found is LOST else found[(..., *[None] * more_axes)]
+
+
+def _sampled(
+    own: Tensor, shape: Any, grid: Tensor, padding: int = 0, corners: bool = True
+) -> Tensor:
+    """Each sample has the box of the nearest pixel. The defaults are those of cuDNN's kernel."""
+    parts = torch.view_as_real(boxes.union(own, [1]).expand(shape[0], 1, *shape[2:]))
+    parts, nearest = parts[:, 0].movedim(-1, 1), 1
+    sampled = torch.grid_sampler(parts, grid.cpu().to(parts.dtype), nearest, padding, corners)
+    return torch.complex(*sampled.split(1, dim=1))
 
 
 def _reduce(own: Tensor, name: str, args: Any, rank: int) -> Tensor:
@@ -190,8 +242,8 @@ def _reduce(own: Tensor, name: str, args: Any, rank: int) -> Tensor:
 
 def _move(func: Any, name: str, args: Any, shape: torch.Size) -> list[Tensor]:
     """Run the operation itself on the boxes, with no box for what does not stem from the image."""
-    floats = [x for x in _tensors(args) if x.is_floating_point() or _placed(x)]
-    known = [getattr(x, _BOXES) for x in floats if _placed(x)]
+    floats = [x for x in _tensors(args) if x.is_floating_point() or is_placed(x)]
+    known = [getattr(x, _BOXES) for x in floats if is_placed(x)]
     dtype = torch.complex128 if any(b.dtype == torch.complex128 for b in known) else NOWHERE.dtype
     keeps_channels = name in _SHIFTS and all(x.shape[-1:] == shape[-1:] for x in floats)
     thin = keeps_channels and all(b.shape[-1:] == (1,) for b in known)

@@ -3,7 +3,9 @@
 import logging
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,62 +17,126 @@ from bicam.models import Model, Reading
 from bicam.tracing import graphs
 from bicam.tracing.fast import FastPass
 from bicam.tracing.grids import TokenMap
+from bicam.tracing.memory import Memory
 from bicam.tracing.passes import Flow, Plan
 from bicam.tracing.refusals import check_survey, is_for_video
 from bicam.tracing.rules import Rules
 from bicam.tracing.structure import Changed, Pooling, Site, Structure
-from bicam.tracing.survey import Call, Survey, no_gradient
+from bicam.tracing.survey import IRREGULAR, Call, Enough, Layout, Survey, no_gradient
 
 _log = logging.getLogger("bicam")
-_MOST_REMEMBERED = 64
 _MOST_ROWS = 32
-_known: WeakKeyDictionary[nn.Module, tuple[int, dict[Hashable, Structure]]] = WeakKeyDictionary()
+_ONE_AT_A_TIME = "explain with batch_size=1"
 
 
-def structure_of(
-    model: Model, modules: list[nn.Module], inputs: Inputs, again: bool = False
-) -> Structure:
-    """The structure for inputs like these. `modules` comes from `model.frozen()`."""
-    signature = _signature(modules)
-    if again or _known.get(model.module, (None,))[0] != signature:
-        _known[model.module] = signature, {}
-    known = _known[model.module][1]
-    key = inputs.kind, model.output, model.stated_task, model.labels, model.prompts
-    alone = key, "for one image only"
-    if found := known.get(key) or (len(inputs) == 1 and known.get(alone)):
-        return found
-    if len(known) >= _MOST_REMEMBERED:
-        del known[next(iter(known))]
-    try:  # Two images show which axis is the batch.
-        known[key] = _probe(model, modules, inputs[[0, 0]])
-        return known[key]
-    except (_Failed, RuntimeError, MemoryError) as error:
-        if len(inputs) > 1 or not (isinstance(error, _Failed) or is_out_of_memory(error)):
-            raise
-    known[alone] = _probe(model, modules, inputs)
-    return known[alone]
-
-
-def _signature(modules: list[nn.Module]) -> int:
-    """Changes with the modules, their hooks and their switches, such as timm's `global_pool`."""
-    hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in modules]
-    switches = [v for m in modules if m._modules for v in vars(m).values() if type(v) in _SWITCH]
-    return hash((*map(id, modules), *hooks, *switches))
-
-
-_SWITCH = {str, bool, int}
+class _Probed(NamedTuple):
+    structure: Structure | None
+    """None if only real inputs can tell."""
+    layout: Layout
+    is_steered: bool
+    """Whether Python code reads the inputs' values, and so may crop or flip by them."""
 
 
 class _Failed(BicamError):
     """The model's own forward raised an error."""
 
 
-def _probe(model: Model, modules: list[nn.Module], inputs: Inputs) -> Structure:
-    noise = torch.rand(inputs.pixels.shape, generator=torch.Generator().manual_seed(0))
-    inputs = inputs.showing(noise).to(model.device, model.dtype)
+class _Mixed(Exception):
+    """A batch's keys form no grid, but one image's may, as in a loop over the images."""
+
+
+_memories: WeakKeyDictionary[nn.Module, Memory[_Probed]] = WeakKeyDictionary()
+
+
+def structure_of(
+    model: Model, modules: list[nn.Module], inputs: Inputs, again: bool = False
+) -> Structure:
+    """The structure for these inputs. `modules` comes from `model.frozen()`."""
+    if again or model.module not in _memories:
+        _memories[model.module] = Memory()
+    _memories[model.module].forget_if_changed(modules)
+    found = _remembered(model, modules, inputs, None)
+    if found.is_steered:
+        layout = _layout(model, modules, inputs, len(found.layout) or None)
+        if layout != found.layout or not found.structure:
+            found = _remembered(model, modules, inputs, layout)
+        if any(own != first for own, first in zip(layout, found.layout, strict=False)):
+            raise BicamError(
+                f"{model.name} crops or flips each image in its own way, so one batch's tokens "
+                f"have no common places: {_ONE_AT_A_TIME}"
+            )
+    assert found.structure is not None
+    if again and len(inputs) > 2:
+        _check_batch_size(model, modules, inputs)
+    return found.structure
+
+
+def _remembered(
+    model: Model, modules: list[nn.Module], inputs: Inputs, layout: Layout | None
+) -> _Probed:
+    """Probed with noise, or with the first image if that has a `layout` of its own."""
+    memory = _memories[model.module]
+    key = inputs.kind, model.output, model.stated_task, model.labels, model.prompts, layout
+    alone = key, "for one image only"
+
+    def probed(key: Hashable, images: list[int]) -> _Probed:
+        with_noise = layout is None
+        return memory.get(key, modules, lambda: _probe(model, modules, inputs[images], with_noise))
+
+    if len(inputs) == 1 and alone in memory:
+        return probed(alone, [0])
+    try:  # Two images show which axis is the batch.
+        return probed(key, [0, 0])
+    except _Mixed:
+        found = probed(alone, [0])
+        if len(inputs) > 1:
+            raise BicamError(_by_batch_size(model)) from None
+        return found
+    except (_Failed, RuntimeError, MemoryError) as error:
+        if not (isinstance(error, _Failed) or is_out_of_memory(error)):
+            raise
+        if len(inputs) > 1:
+            raise
+    return probed(alone, [0])
+
+
+def _layout(model: Model, modules: list[nn.Module], inputs: Inputs, calls: int | None) -> Layout:
+    """Where the keys of the first calls lie for these very inputs."""
+    survey = Survey(model, modules, calls)
+    with suppress(Enough):
+        _run(survey, inputs)
+    return tuple(survey.layout)
+
+
+def _check_batch_size(model: Model, modules: list[nn.Module], inputs: Inputs) -> None:
+    few, many = (_layout(model, modules, inputs[[0] * n], None) for n in (2, len(inputs)))
+    if len(few) != len(many):
+        raise BicamError(_by_batch_size(model))
+
+
+def _by_batch_size(model: Model) -> str:
+    return f"{model.name} runs its attention on parts of a batch: {_ONE_AT_A_TIME}"
+
+
+def _probe(model: Model, modules: list[nn.Module], inputs: Inputs, with_noise: bool) -> _Probed:
+    if with_noise:
+        generator = torch.Generator().manual_seed(0)
+        inputs = inputs.showing(torch.rand(inputs.pixels.shape, generator=generator))
+    inputs = inputs.to(model.device, model.dtype)
     survey = Survey(model, modules)
     reading = _run(survey, inputs)
+    if with_noise and survey.misplaced and survey.first_read == 0:
+        return _Probed(None, (), True)
+    if survey.misplaced == IRREGULAR and len(inputs) > 1:
+        raise _Mixed
     check_survey(survey, reading)
+    structure = _structure(survey, inputs, reading)
+    roots = [n for n, site in enumerate(structure.calls) if site and not site.before]
+    return _Probed(structure, tuple(survey.layout[: roots[-1] + 1]), survey.first_read <= roots[-1])
+
+
+def _structure(survey: Survey, inputs: Inputs, reading: Reading) -> Structure:
+    model = survey.model
     seed, gradients, read = _backward(survey.placed, reading.columns)
     sites = _sites(survey.placed, read)
     _check_one_view(model, sites)

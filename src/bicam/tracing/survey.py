@@ -1,7 +1,8 @@
 """The probe's pass: it notes each attention call, where its keys lie, and the modules around it."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
@@ -19,7 +20,7 @@ from bicam.models.freezing import overriding
 from bicam.tracing import boxes, graphs
 from bicam.tracing.attention import Attention
 from bicam.tracing.grids import Irregular, TokenMap, locate
-from bicam.tracing.origins import PICKS_TOKENS, Origins, boxes_of, set_boxes
+from bicam.tracing.origins import PICKS_TOKENS, Origins, boxes_of, is_placed, set_boxes
 from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
 from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.spellings import every_spelling
@@ -28,6 +29,15 @@ from bicam.tracing.watcher import SOFTMAXES, Watcher
 
 MAX_TOKENS = 16_384
 _PRODUCTS = {F.linear, *every_spelling("matmul", "__matmul__", "mm")}
+_TO_PYTHON = {*TO_NUMPY, Tensor.tolist}
+IRREGULAR = "they form no regular grid, as when tokens are merged, rotated or of several sizes"
+
+Layout = tuple[Hashable, ...]
+"""Where each call's keys lie, in a form that can be compared."""
+
+
+class Enough(BicamError):
+    """The survey has seen the calls that it was to see."""
 
 
 @dataclass
@@ -58,10 +68,14 @@ class Survey(Watcher):
 
     records = True
 
-    def __init__(self, model: Model, modules: list[nn.Module]) -> None:
+    def __init__(self, model: Model, modules: list[nn.Module], most: int | None = None) -> None:
         super().__init__()
         self.model, self.modules = model, modules
         self.calls: list[Call] = []
+        self.layout: list[Hashable] = []
+        self.first_read = math.inf
+        """How many attention calls came before Python first read a value from the inputs."""
+        self._most = most
         self.gaps: list[tuple[nn.Module, str]] = []
         """Where the gradient stops. Such a result is made NaN, to see whether it matters."""
         self.softmaxes: list[tuple[graphs.Node, int, nn.Module]] = []
@@ -70,7 +84,7 @@ class Survey(Watcher):
         """How many attention calls came before each."""
         self.last_weight: Tensor | None = None
         self.in_place = False
-        self._origins = Origins()
+        self._origins = Origins(self._note_read)
         self._running: list[nn.Module] = [model.module]
         self._located: list[tuple[Tensor, TokenMap | None]] = []
 
@@ -113,12 +127,21 @@ class Survey(Watcher):
         if any(call.keys for call in used):
             for call in unused:
                 call.keys = call.misplaced = None
-            if used[0].misplaced == f"it {PICKS_TOKENS}":
+            behind = {node for operand in used[0].operands for node in graphs.walk(operand)}
+            follows = any(call.result in behind for call in used[1:])
+            if follows and used[0].misplaced == f"it {PICKS_TOKENS}":
                 used[0].misplaced = None  # One last call on chosen tokens is part of the head.
 
+    def _note_read(self) -> None:
+        self.first_read = min(self.first_read, len(self.calls) if self.placed else 0)
+
     def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._origins.busy or not in_graph(args):
+        if self._origins.busy:
             return function(*args, **kwargs)
+        if function in _TO_PYTHON:
+            self._origins.note_export(args[0])
+        if not in_graph(args):
+            return self._rejoined(function(*args, **kwargs), args)
         version = args[0]._version if in_graph(args[:1]) else None
         if rule := UNBLOCKING.get(function):
             result = rule(function, *args, **kwargs)
@@ -133,9 +156,18 @@ class Survey(Watcher):
             self.convolutions.append(len(self.calls))
         return self._checked(function, result) if in_graph(args[:1]) else result
 
+    def _rejoined(self, result: Any, args: Any) -> Any:
+        """No map flows through what precedes all attention, so the graph may start anew there."""
+        if not isinstance(result, Tensor) or not is_placed(result) or self.placed:
+            return result
+        is_own = result._base is None and not any(result is arg for arg in args)
+        if is_own and result.is_floating_point() and not result.requires_grad:
+            return result.detach().requires_grad_().clone()
+        return result
+
     def _checked(self, function: Any, result: Any) -> Any:
         name = getattr(function, "__name__", "")
-        if function in TO_NUMPY and result.dtype.kind == "f":
+        if function in TO_NUMPY and result.dtype.kind == "f" and self.placed:
             self.gaps.append((self._running[-1], "goes through NumPy"))
             return np.full_like(result, np.nan)
         if not isinstance(result, Tensor) or name.endswith("_like") or name.startswith("new"):
@@ -146,6 +178,8 @@ class Survey(Watcher):
         has_gradient = result.requires_grad and not (node and "NotImplemented" in node.name())
         if result.is_floating_point() and not has_gradient:
             cause = "is quantised" if "quant" in str(function) else f"calls {name}"
+            if not self.placed and cause != "is quantised":
+                return self._rejoined(result.detach().clone(), ())
             self.gaps.append((self._running[-1], cause))
             return result.detach() * torch.nan
         return result
@@ -163,6 +197,10 @@ class Survey(Watcher):
         self.calls.append(call)
         with self._unfollowed():
             self._locate_keys(call, value)
+            keys = call.keys
+            self.layout.append(keys and (keys.grid, tuple(keys.cells.tolist())))
+            if len(self.calls) == self._most:
+                raise Enough
             if call.keys is None:
                 output = passing_over(attention, Flow.CUT)
                 if call.misplaced and not output.requires_grad:
@@ -194,9 +232,7 @@ class Survey(Watcher):
         try:
             call.keys = self._locate(value, -1)
         except Irregular:
-            call.misplaced = (
-                "they form no regular grid, as when tokens are merged, rotated or of several sizes"
-            )
+            call.misplaced = IRREGULAR
 
     def _locate(self, tokens: Tensor, channels: int) -> TokenMap | None:
         """Most layers have their tokens where the one before has."""
