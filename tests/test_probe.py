@@ -171,6 +171,16 @@ def test_preprocessing_in_forward(step):
         assert_same(maps(after(STEPS[step]), method=method), expected)
 
 
+def test_a_model_that_refuses_noise():
+    def forward(self, x):
+        assert x.min() < 0, "normalise the image"
+        return self.net(x)
+
+    assert_same(maps(Around(forward)), maps())
+    with pytest.raises(bicam.BicamError, match="normalise the image"):
+        maps(Around(forward), IMAGES.abs())
+
+
 def test_a_mirror_by_sampling_is_undone():
     assert_same(maps(after(lambda x: resampled(x, -1))), maps(images=IMAGES.flip(3)).flip(3), 1e-3)
 
@@ -199,9 +209,7 @@ def test_a_flip_that_depends_on_the_image(margin):
     assert_same(maps(model, left), expected.flip(3))
     assert_same(maps(model, right), expected)
     mixed = torch.stack([left[0], right[1]])
-    with pytest.raises(bicam.BicamError, match=r"each image in its own way.*batch_size=1"):
-        maps(model, mixed)
-    assert_same(maps(model, mixed, batch_size=1), torch.stack([expected[0].flip(2), expected[1]]))
+    assert_same(maps(model, mixed), torch.stack([expected[0].flip(2), expected[1]]))
 
 
 def test_a_flip_that_differs_between_two_images_of_noise():
@@ -226,6 +234,8 @@ def test_a_crop_that_another_input_chooses(read):
         result = bicam.explain(model, wide, target=1, inputs={"left": [left]})
         assert result.geometry[0].grid.left == left
         assert_same(result.values, maps(images=wide[..., left : left + 48]))
+    both = bicam.explain(model, wide[[0, 0]], target=1, inputs={"left": [48, 8]})
+    assert [geometry.grid.left for geometry in both.geometry] == [48, 8]
 
 
 @pytest.mark.parametrize(("patch", "width"), [(8, 16), (8, 32), (4, 32)])
@@ -246,6 +256,4 @@ def test_patches_with_shifted_copies(patch, width):
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_model_that_splits_its_batch(size):
     model = Around(lambda s, x: torch.cat([s.net(part) for part in x.split(size)]))
-    with pytest.raises(bicam.BicamError, match=r"parts of a batch.*batch_size=1"):
-        maps(model)
-    assert_same(maps(model, batch_size=1), maps())
+    assert_same(maps(model), maps())

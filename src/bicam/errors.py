@@ -16,6 +16,10 @@ class NotFiniteError(BicamError):
     """NaN or infinity, which one image of a batch may have caused."""
 
 
+class MixedBatchError(BicamError):
+    """These images can be explained, but not in one batch."""
+
+
 def printable(text: str) -> str:
     """Without control characters, which a terminal would obey and a font cannot draw."""
     unsafe = ("Cc", "Cs")

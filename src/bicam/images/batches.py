@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bicam.batching import in_batches, read_ahead
-from bicam.errors import BicamError, noting
+from bicam.errors import BicamError, MixedBatchError, noting
 from bicam.files import is_path
 from bicam.images.geometry import Geometry
 from bicam.images.inputs import Extras, Inputs, rows_of
@@ -124,4 +124,10 @@ def each_batch(
     else:
         rest = read_ahead(read, numbered, size(first[1].input) if first else 8)
     readable = filter(None, chain([first], rest))
-    return in_batches(run, readable, lambda r: size(r[1].input), lambda r: r[1].input.shape)
+    return in_batches(
+        run,
+        readable,
+        lambda r: size(r[1].input),
+        lambda r: r[1].input.shape,
+        split_on=(MixedBatchError,),
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from bicam.batching import in_batches, read_ahead
-from bicam.errors import BicamError, NotFiniteError
+from bicam.errors import BicamError, MixedBatchError, NotFiniteError
 from bicam.models import Model
 from bicam.runs.digests import content_of, digest, stamp_of
 
@@ -73,7 +73,9 @@ class Job(ABC):
             return pa.Table.from_pylist([row for row, _ in batch], self.schema)
 
         attempts = read_ahead(attempt, tasks, 2 * self.batch_size)
-        return in_batches(table, attempts, lambda _: self.batch_size, split_on=(NotFiniteError,))
+        return in_batches(
+            table, attempts, lambda _: self.batch_size, split_on=(NotFiniteError, MixedBatchError)
+        )
 
     def _start_row(self, task: Task, basis: str) -> tuple[dict[str, Any], Any]:
         """The row's names and provenance, and the item decoded from the very bytes they name."""

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from bicam.errors import BicamError, failing_as, is_out_of_memory
+from bicam.errors import BicamError, MixedBatchError, failing_as, is_out_of_memory
 from bicam.images import Inputs
 from bicam.models import Model, Reading
 from bicam.tracing import graphs
@@ -45,6 +45,7 @@ class _Mixed(Exception):
     """A batch's keys form no grid, but one image's may, as in a loop over the images."""
 
 
+_NOT_BY_NOISE = _Probed(None, (), True)
 _memories: WeakKeyDictionary[nn.Module, Memory[_Probed]] = WeakKeyDictionary()
 
 
@@ -61,7 +62,7 @@ def structure_of(
         if layout != found.layout or not found.structure:
             found = _remembered(model, modules, inputs, layout)
         if any(own != first for own, first in zip(layout, found.layout, strict=False)):
-            raise BicamError(
+            raise MixedBatchError(
                 f"{model.name} crops or flips each image in its own way, so one batch's tokens "
                 f"have no common places: {_ONE_AT_A_TIME}"
             )
@@ -90,7 +91,7 @@ def _remembered(
     except _Mixed:
         found = probed(alone, [0])
         if len(inputs) > 1:
-            raise BicamError(_by_batch_size(model)) from None
+            raise MixedBatchError(_by_batch_size(model)) from None
         return found
     except (_Failed, RuntimeError, MemoryError) as error:
         if not (isinstance(error, _Failed) or is_out_of_memory(error)):
@@ -111,7 +112,7 @@ def _layout(model: Model, modules: list[nn.Module], inputs: Inputs, calls: int |
 def _check_batch_size(model: Model, modules: list[nn.Module], inputs: Inputs) -> None:
     few, many = (_layout(model, modules, inputs[[0] * n], None) for n in (2, len(inputs)))
     if len(few) != len(many):
-        raise BicamError(_by_batch_size(model))
+        raise MixedBatchError(_by_batch_size(model))
 
 
 def _by_batch_size(model: Model) -> str:
@@ -124,9 +125,14 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs, with_noise: b
         inputs = inputs.showing(torch.rand(inputs.pixels.shape, generator=generator))
     inputs = inputs.to(model.device, model.dtype)
     survey = Survey(model, modules)
-    reading = _run(survey, inputs)
-    if with_noise and survey.misplaced and survey.first_read == 0:
-        return _Probed(None, (), True)
+    try:
+        reading = _run(survey, inputs)
+    except _Failed:
+        if with_noise and survey.first_read == 0:
+            return _NOT_BY_NOISE
+        raise
+    if with_noise and survey.first_read == 0 and survey.misplaced:
+        return _NOT_BY_NOISE
     if survey.misplaced == IRREGULAR and len(inputs) > 1:
         raise _Mixed
     check_survey(survey, reading)
