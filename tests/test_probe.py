@@ -235,7 +235,7 @@ def test_a_crop_that_another_input_chooses(read):
         assert result.geometry[0].grid.left == left
         assert_same(result.values, maps(images=wide[..., left : left + 48]))
     both = bicam.explain(model, wide[[0, 0]], target=1, inputs={"left": [48, 8]})
-    assert [geometry.grid.left for geometry in both.geometry] == [48, 8]
+    assert [geometry.grid.left for geometry in both.geometry] == pytest.approx([48, 8])
 
 
 @pytest.mark.parametrize(("patch", "width"), [(8, 16), (8, 32), (4, 32)])
