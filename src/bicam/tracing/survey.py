@@ -1,7 +1,8 @@
 """The probe's pass: it notes each attention call, where its keys lie, and the modules around it."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
@@ -19,7 +20,7 @@ from bicam.models.freezing import overriding
 from bicam.tracing import boxes, graphs
 from bicam.tracing.attention import Attention
 from bicam.tracing.grids import Irregular, TokenMap, locate
-from bicam.tracing.origins import Origins, boxes_of, set_boxes
+from bicam.tracing.origins import PICKS_TOKENS, Origins, boxes_of, is_placed, set_boxes
 from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
 from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.spellings import every_spelling
@@ -28,15 +29,29 @@ from bicam.tracing.watcher import SOFTMAXES, Watcher
 
 MAX_TOKENS = 16_384
 _PRODUCTS = {F.linear, *every_spelling("matmul", "__matmul__", "mm")}
+_TO_PYTHON = {*TO_NUMPY, Tensor.tolist}
+IRREGULAR = "they form no regular grid, as when tokens are merged, rotated or of several sizes"
+
+Layout = tuple[Hashable, ...]
+"""Where each call's keys lie, in a form that can be compared."""
+
+
+class Enough(BicamError):
+    """The survey has seen the calls that it was to see."""
 
 
 @dataclass
 class Call:
-    """One attention call. All but the first three are set only if its keys have places."""
+    """One attention call. Those from `keys` on are set only if its keys have places."""
 
     shape: tuple[int, int]
     sees_input: bool
     module: nn.Module
+    operands: list[graphs.Node]
+    """The graphs behind its values and its weights."""
+    result: graphs.Node = None
+    misplaced: str | None = None
+    """Why its keys, which stem from the image, form no grid."""
     keys: TokenMap | None = None
     """For all of one image's heads, windows and keys, in the model's own order."""
     is_softmax: bool = True
@@ -55,12 +70,14 @@ class Survey(Watcher):
 
     records = True
 
-    def __init__(self, model: Model, modules: list[nn.Module]) -> None:
+    def __init__(self, model: Model, modules: list[nn.Module], most: int | None = None) -> None:
         super().__init__()
         self.model, self.modules = model, modules
         self.calls: list[Call] = []
-        self.misplaced: str | None = None
-        """Why some attention's keys, which stem from the image, form no grid."""
+        self.layout: list[Hashable] = []
+        self.first_read = math.inf
+        """How many attention calls came before Python first read a value from the inputs."""
+        self._most = most
         self.gaps: list[tuple[nn.Module, str]] = []
         """Where the gradient stops. Such a result is made NaN, to see whether it matters."""
         self.softmaxes: list[tuple[graphs.Node, torch.Size, nn.Module]] = []
@@ -69,13 +86,17 @@ class Survey(Watcher):
         """How many attention calls came before each."""
         self.last_weight: Tensor | None = None
         self.in_place = False
-        self._origins = Origins()
+        self._origins = Origins(self._note_read)
         self._running: list[nn.Module] = [model.module]
         self._located: list[tuple[Tensor, TokenMap | None]] = []
 
     @property
     def placed(self) -> list[Call]:
         return [call for call in self.calls if call.keys]
+
+    @property
+    def misplaced(self) -> str | None:
+        return next((call.misplaced for call in self.calls if call.misplaced), None)
 
     def run(self, inputs: Inputs) -> Reading:
         self._shape = inputs.pixels.shape
@@ -90,11 +111,39 @@ class Survey(Watcher):
                 if not isinstance(module, torch.jit.ScriptModule):
                     undo.enter_context(overriding(module, "forward", self._visiting(module)))
             with self, self._origins:
-                return self.model.read(Inputs(inputs.pixels, extras))
+                reading = self.model.read(Inputs(inputs.pixels, extras))
+        self._pass_over_others(reading.columns)
+        return reading
+
+    def _pass_over_others(self, output: Tensor) -> None:
+        """Keep the backbone's calls, without a decoder or branch that the output does not need."""
+        reached, used, unused = set(graphs.walk(output.grad_fn)), [], []
+        for call in reversed(self.calls):
+            if call.result not in reached:
+                unused.append(call)
+                continue
+            for operand in call.operands:
+                reached |= set(graphs.walk(operand, reached.__contains__))
+            if call.keys or call.misplaced:
+                used.append(call)
+        if any(call.keys for call in used):
+            for call in unused:
+                call.keys = call.misplaced = None
+            behind = {node for operand in used[0].operands for node in graphs.walk(operand)}
+            follows = any(call.result in behind for call in used[1:])
+            if follows and used[0].misplaced == f"it {PICKS_TOKENS}":
+                used[0].misplaced = None  # One last call on chosen tokens is part of the head.
+
+    def _note_read(self) -> None:
+        self.first_read = min(self.first_read, len(self.calls) if self.placed else 0)
 
     def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._origins.busy or not in_graph(args):
+        if self._origins.busy:
             return function(*args, **kwargs)
+        if function in _TO_PYTHON:
+            self._origins.note_export(args[0])
+        if not in_graph(args):
+            return self._rejoined(function(*args, **kwargs), args)
         version = args[0]._version if in_graph(args[:1]) else None
         if rule := UNBLOCKING.get(function):
             result = rule(function, *args, **kwargs)
@@ -109,9 +158,18 @@ class Survey(Watcher):
             self.convolutions.append(len(self.calls))
         return self._checked(function, result) if in_graph(args[:1]) else result
 
+    def _rejoined(self, result: Any, args: Any) -> Any:
+        """No map flows through what precedes all attention, so the graph may start anew there."""
+        if not isinstance(result, Tensor) or not is_placed(result) or self.placed:
+            return result
+        is_own = result._base is None and not any(result is arg for arg in args)
+        if is_own and result.is_floating_point() and not result.requires_grad:
+            return result.detach().requires_grad_().clone()
+        return result
+
     def _checked(self, function: Any, result: Any) -> Any:
         name = getattr(function, "__name__", "")
-        if function in TO_NUMPY and result.dtype.kind == "f":
+        if function in TO_NUMPY and result.dtype.kind == "f" and self.placed:
             self.gaps.append((self._running[-1], "goes through NumPy"))
             return np.full_like(result, np.nan)
         if not isinstance(result, Tensor) or name.endswith("_like") or name.startswith("new"):
@@ -122,6 +180,8 @@ class Survey(Watcher):
         has_gradient = result.requires_grad and not (node and "NotImplemented" in node.name())
         if result.is_floating_point() and not has_gradient:
             cause = "is quantised" if "quant" in str(function) else f"calls {name}"
+            if not self.placed and cause != "is quantised":
+                return self._rejoined(result.detach().clone(), ())
             self.gaps.append((self._running[-1], cause))
             return result.detach() * torch.nan
         return result
@@ -134,17 +194,27 @@ class Survey(Watcher):
                 f"tokens, and bicam takes at most {MAX_TOKENS}: resize or crop it"
             )
         shape = attention.queries, value.shape[-2]
-        self.calls.append(call := Call(shape, boxes_of(value) is not None, self._running[-1]))
+        operands = [x.grad_fn for x in vars(attention).values() if isinstance(x, Tensor)]
+        call = Call(shape, boxes_of(value) is not None, self._running[-1], operands)
+        self.calls.append(call)
         with self._unfollowed():
             call.in_head = attention.is_learned_pool
-            call.keys = None if call.in_head else self._locate_keys(value)
+            if not call.in_head:
+                self._locate_keys(call, value)
+            keys = call.keys
+            self.layout.append(keys and (keys.grid, tuple(keys.cells.tolist())))
+            if len(self.calls) == self._most:
+                raise Enough
             if call.keys is None:
                 output = passing_over(attention, Flow.CUT)
+                if call.misplaced and not output.requires_grad:
+                    _, output = as_leaf(output)  # To see whether it is used.
             else:
                 call.is_softmax, call.source = _is_softmax(attention), value.grad_fn
                 with torch.no_grad():
                     output = attention.output()
                 call.leaf, output = as_leaf(output)
+        call.result = output.grad_fn
         if call.sees_input or boxes_of(attention.query) is not None:
             set_boxes(output, boxes.NOWHERE)
         if isinstance(call.module, nn.MultiheadAttention):
@@ -159,17 +229,14 @@ class Survey(Watcher):
         finally:
             self._origins.paused = False
 
-    def _locate_keys(self, value: Tensor) -> TokenMap | None:
+    def _locate_keys(self, call: Call, value: Tensor) -> None:
         if (found := boxes_of(value)) is not None and found.real.isinf().any():
-            self.misplaced = self.misplaced or f"it {self._origins.lost_at}"
-            return None
+            call.misplaced = f"it {self._origins.lost_at}"
+            return
         try:
-            return self._locate(value, -1)
+            call.keys = self._locate(value, -1)
         except Irregular:
-            self.misplaced = self.misplaced or (
-                "they form no regular grid, as when tokens are merged, rotated or of several sizes"
-            )
-            return None
+            call.misplaced = IRREGULAR
 
     def _locate(self, tokens: Tensor, channels: int) -> TokenMap | None:
         """Most layers have their tokens where the one before has."""
