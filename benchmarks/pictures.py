@@ -93,7 +93,13 @@ def similarity() -> None:
     result.plot().savefig(FOLDER / "similarity.jpg", dpi=90, pil_kwargs={"quality": 85})
 
 
+def check() -> None:
+    model = bicam.load("google/vit-base-patch16-224")
+    figure = bicam.check(model, bicam.SAMPLE, bicam.explain(model, bicam.SAMPLE)).plot()
+    figure.savefig(FOLDER / "check.jpg", dpi=90, pil_kwargs={"quality": 85})
+
+
 if __name__ == "__main__":
-    for draw in (gallery, prompts, similarity):
+    for draw in (gallery, prompts, similarity, check):
         if draw.__name__ in sys.argv or len(sys.argv) == 1:
             draw()

@@ -40,10 +40,11 @@ def test_each_image_gets_the_map_of_the_cosine(pooling):
 
 
 def test_each_image_is_run_once(model, photo):
-    bicam.compare(model, photo, photo)
     counts = []
-    forward = model.module.patch_embed.proj.forward
-    model.module.patch_embed.proj.forward = lambda x: counts.append(len(x)) or forward(x)
+    layer = model.module.patch_embed.proj
+    layer.register_forward_pre_hook(lambda _, args: counts.append(len(args[0])))
+    bicam.compare(model, photo, photo)
+    counts.clear()
     result = bicam.compare(model, photo, [noise_photo(seed, (30, 50)) for seed in range(11)])
     assert (sum(counts), len(result), result.fast_path) == (12, 22, True)
     assert [result.heatmap(n).shape for n in (20, 21)] == [(40, 60), (50, 30)]

@@ -8,7 +8,7 @@ from bicam.errors import BicamError
 
 if TYPE_CHECKING:
     from bicam.adversarial import Detector, attack
-    from bicam.evaluation import evaluate, faithfulness, localization, randomised, similarity
+    from bicam.evaluation import check, evaluate, faithfulness, localization, randomised, similarity
     from bicam.explanation import Explanation, compare, explain
     from bicam.images import Preprocess
     from bicam.models import Model, load
@@ -25,6 +25,7 @@ __all__ = [
     "Preprocess",
     "ScanRun",
     "attack",
+    "check",
     "compare",
     "evaluate",
     "explain",
@@ -44,7 +45,7 @@ SAMPLE = Path(__file__).with_name("sample.jpg")
 # Imported on first use, so that `bicam --help` does not wait for torch.
 _HOMES = {
     "adversarial": ("Detector", "attack"),
-    "evaluation": ("evaluate", "faithfulness", "localization", "randomised", "similarity"),
+    "evaluation": ("check", "evaluate", "faithfulness", "localization", "randomised", "similarity"),
     "explanation": ("Explanation", "compare", "explain"),
     "images": ("Preprocess",),
     "models": ("Model", "load"),

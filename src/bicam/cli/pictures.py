@@ -14,6 +14,7 @@ from bicam.errors import BicamError
 from bicam.files import check_output, unused_path
 
 if TYPE_CHECKING:
+    from bicam.evaluation import Check
     from bicam.explanation import Explanation
 
 Photos = Annotated[
@@ -47,6 +48,9 @@ def explain(
             "file.",
         ),
     ] = Path(),
+    check: Annotated[
+        bool, Option("--check", help="Run the model without the red, the blue and random parts.")
+    ] = False,
     batch_size: BatchSize = None,
     as_json: AsJson = False,
 ) -> int:
@@ -57,6 +61,10 @@ def explain(
     from bicam.images import Batch, list_images
     from bicam.methods import DEFAULT, find_method, parse_method
     from bicam.models import REGRESSION
+
+    if check:  # The metrics take a tenth of a second to import.
+        from bicam.evaluation.check_figure import plot_checks
+        from bicam.evaluation.checking import check_batch
 
     parsed = [parse_method(method) for method in methods or [DEFAULT]]
     skipped: list[str] = []
@@ -83,17 +91,22 @@ def explain(
     limit = MAX_PANELS if classes != ["all"] else 12
     reports: list[dict[str, Any]] = []
     failures: list[str] = []
+    to_draw: list[Check] = []
 
     def explained(batch: Batch) -> list[Explanation]:
         """One result per method. Each image is reported, and drawn if it gets its own figure."""
         asked = question.about([0] * len(batch.items))
         results = [explain_batch(model, batch, asked, *method) for method in parsed]
+        checked = [check_batch(model, batch, result) for result in results if check]
         for number, item in enumerate(batch.items):
             each, path = [result[number] for result in results], output
+            checks = [of_method[number] for of_method in checked]
             if not one_file:
                 path = unused_path(output, f"{Path(item.source or '').stem[:80]}-bicam", ".png")
-                save_figure(plot(each, limit), path)
-            reports.append(_report(each, path, as_json))
+                save_figure(plot_checks(checks) if check else plot(each, limit), path)
+            elif not saving:
+                to_draw.extend(checks)
+            reports.append(_report(each, checks, path, as_json))
         return results
 
     with progress_bar("explaining") as progress:
@@ -116,7 +129,7 @@ def explain(
                 joined = [
                     Explanation.join(parts, len(paths)) for parts in zip(*results, strict=True)
                 ]
-                save_figure(plot(joined, limit), output)
+                save_figure(plot_checks(to_draw) if check else plot(joined, limit), output)
 
     task = reports[0]["task"] if reports else model.task
     if as_json:
@@ -130,7 +143,9 @@ def explain(
     return status_after(failures)
 
 
-def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[str, Any]:
+def _report(
+    results: list["Explanation"], checks: list["Check"], output: Path, in_full: bool
+) -> dict[str, Any]:
     first = results[0]
     readout, shown = first.readout, first.readout.shown(first.logits)[0]
     number = "value" if readout.shows_values else "probability"
@@ -149,7 +164,8 @@ def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[s
             "pnr": pnr if result.signed else None,
             "values": result.values[0, column].tolist() if in_full else None,
         }
-        for result in results
+        | ({"check": _checked(checks[method], column)} if checks else {})
+        for method, result in enumerate(results)
         for column, (index, pnr) in enumerate(
             zip(result.classes[0].tolist(), result.pnr[0].tolist(), strict=True)
         )
@@ -166,6 +182,12 @@ def _report(results: list["Explanation"], output: Path, in_full: bool) -> dict[s
         "maps": maps,
         "output": output,
     }
+
+
+def _checked(check: "Check", index: int) -> dict[str, Any]:
+    names = ("before", "without_red", "without_blue", "without_random", "beats_random")
+    found = {name: getattr(check, name)[0, index].item() for name in names}
+    return found | {"verdict": check.verdict(0, index)}
 
 
 def _say_report(report: dict[str, Any], synonyms: bool) -> None:
@@ -188,6 +210,8 @@ def _say_report(report: dict[str, Any], synonyms: bool) -> None:
             f"  explained {short(entry['label'])}{versus}: "
             f"{entry['method']}{' (fast path)' * entry['fast_path']}{pnr}"
         )
+        if "check" in entry:
+            say(f"    {entry['check']['verdict']}")
     say(f"  wrote {report['output']}")
 
 

@@ -2,13 +2,14 @@
 
 from bicam.drawing.curves import Chart, draw_curves
 from bicam.drawing.figures import Picture, encode, figure_format, save_figure
-from bicam.drawing.maps import Panel, Row, Style, draw_maps, draw_panel, overlay
+from bicam.drawing.maps import Panel, Row, Still, Style, draw_maps, draw_panel, overlay
 
 __all__ = [
     "Chart",
     "Panel",
     "Picture",
     "Row",
+    "Still",
     "Style",
     "draw_curves",
     "draw_maps",

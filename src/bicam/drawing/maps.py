@@ -33,10 +33,18 @@ class Panel(NamedTuple):
     """A value is raised or lowered, where a class is helped or hurt."""
 
 
+class Still(NamedTuple):
+    """A picture with no map on it."""
+
+    picture: np.ndarray
+    title: str
+    subtitle: str
+
+
 class Row(NamedTuple):
     photo: np.ndarray
     title: str
-    panels: Sequence[Panel]
+    panels: Sequence[Panel | Still]
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,9 @@ def draw_maps(
         if photos and start == 0:
             _show(axes(0, top, tall), row.photo, "", row.title)
         for column, panel in enumerate(row.panels[start : start + columns], photos):
+            if isinstance(panel, Still):
+                _show(axes(column, top, tall), *panel)
+                continue
             draw_panel(axes(column, top, tall), row.photo, panel, style)
             _colour_bar(axes(column, top + tall + 0.07, 0.09), panel, style)
         top += tall + _ABOVE + _BELOW

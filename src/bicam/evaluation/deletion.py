@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from bicam.errors import BicamError, check_choice, check_count
-from bicam.evaluation.maps import Maps, check_same_images, values_of
+from bicam.evaluation.maps import (
+    Maps,
+    check_as_many,
+    check_same_images,
+    check_same_outputs,
+    values_of,
+)
 from bicam.explanation import Explanation, Question
 from bicam.explanation.occluding import FILLS, Occluder, Occlusion
 from bicam.images import Batch, Extras, Geometry, Images, list_images
@@ -96,8 +102,7 @@ def faithfulness(
     check_choice("fill", fill, FILLS)
     loaded, entries, values = load(model), list_images(images), values_of(maps)
     explanation = maps if isinstance(maps, Explanation) else None
-    if len(values) != len(entries):
-        raise BicamError(f"there are maps for {len(values)} images, but {len(entries)} images")
+    check_as_many(values, len(entries))
     if values.shape[1] > 1 and (target is not None or not explanation):
         raise BicamError("give one map per image, or an Explanation, which knows its classes")
     if steps is not None:
@@ -110,9 +115,8 @@ def faithfulness(
         part = slice(batch.numbers[0], batch.numbers[-1] + 1)
         occluder = Occluder(loaded, batch.inputs, fill, batch_size)
         clean, readout, *_ = loaded.infer(occluder.inputs)
-        if explanation and explanation.logits.shape[1] != clean.shape[1]:
-            raise BicamError(f"the explanation is of a model with other outputs than {loaded.name}")
         if explanation:
+            check_same_outputs(explanation, loaded, clean)
             check_same_images(explanation[part], batch, loaded, clean)
         if explanation and target is None:
             classes = explanation.classes[part].to(clean.device)
@@ -122,8 +126,8 @@ def faithfulness(
             raise BicamError("the model has several values: give the target that the maps are of")
         versus = None if not explanation or explanation.versus is None else explanation.versus[part]
         geometry = explanation.geometry[part.start] if explanation else Geometry.whole(1, 1)
-        scorer = _Scorer(readout, classes, versus)
-        return _curves(occluder, scorer, clean, _ranks(values[part], seed), counts, geometry)
+        scorer = Scorer(readout, classes, versus)
+        return _curves(occluder, scorer, clean, ranks_of(values[part], seed), counts, geometry)
 
     small = explanation is not None
     found = list(
@@ -134,7 +138,7 @@ def faithfulness(
     return Faithfulness(counts / cells, lif, mif)
 
 
-def _ranks(values: Tensor, seed: int) -> Tensor:
+def ranks_of(values: Tensor, seed: int) -> Tensor:
     """0 for the least important cell. Ties go by one shuffle, the same in any batch."""
     shuffle = torch.randperm(values[0, 0].numel(), generator=torch.Generator().manual_seed(seed))
     order = shuffle[values.flatten(2)[..., shuffle].argsort(stable=True)]
@@ -142,7 +146,7 @@ def _ranks(values: Tensor, seed: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Scorer:
+class Scorer:
     readout: Readout
     classes: Tensor
     versus: Tensor | None
@@ -167,7 +171,7 @@ class _Scorer:
 
 def _curves(
     occluder: Occluder,
-    score: _Scorer,
+    score: Scorer,
     clean: Tensor,
     ranks: Tensor,
     counts: Tensor,

@@ -26,6 +26,16 @@ def values_of(maps: Maps) -> Tensor:
     return (values[:, None] if values.ndim == 3 else values).detach().float().cpu()
 
 
+def check_as_many(values: Tensor, images: int) -> None:
+    if len(values) != images:
+        raise BicamError(f"there are maps for {len(values)} images, but {images} images")
+
+
+def check_same_outputs(explanation: Explanation, model: Model, logits: Tensor) -> None:
+    if explanation.logits.shape[1] != logits.shape[1]:
+        raise BicamError(f"the explanation is of a model with other outputs than {model.name}")
+
+
 def check_same_images(explanation: Explanation, batch: Batch, model: Model, logits: Tensor) -> None:
     """Refuse an explanation of other images. A photo and the tensor made of it are the same.
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from bicam.tracing import Axis, Grid, Pooling, Structure
+from bicam.tracing import Axis, Grid, Structure
 
 CELLS = 28
 """Along the input's shorter side."""
@@ -20,7 +20,7 @@ def hides_evidence(structure: Structure, modules: Iterable[nn.Module]) -> bool:
     """Whether convolutions or class attention spread what a place shows before the head pools."""
     if structure.rows:
         return False
-    if structure.pooling is Pooling.ATTENTION and not structure.sites[-1].keys.placed.all():
+    if structure.has_class_attention:
         return True
     return any(
         isinstance(module, nn.Conv2d)

@@ -102,9 +102,9 @@ def _usual(structure: Structure) -> Tuning:
     """Where a pool's attention alone makes the map, it needs other settings than a stack does."""
     if structure.pooling is not Pooling.ATTENTION:
         return Tuning(temperature=2.0, centring=0.5, smoothing=0.25)
-    if structure.sites[-1].keys.placed.all():
-        return Tuning(temperature=4.0, centring=0.75, smoothing=0.5)
-    return Tuning(temperature=2.0, centring=0.0, smoothing=0.5)  # Class attention, as in CaiT.
+    if structure.has_class_attention:
+        return Tuning(temperature=2.0, centring=0.0, smoothing=0.5)
+    return Tuning(temperature=4.0, centring=0.75, smoothing=0.5)
 
 
 def bicam_plus(

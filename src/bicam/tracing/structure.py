@@ -148,6 +148,13 @@ class Structure:
         first = self.rows.start if self.rows else int((~self.sites[-1].keys.placed).nonzero()[0])
         return slice(first, first + 1)
 
+    @cached_property
+    def has_class_attention(self) -> bool:
+        """Whether a class token joins the patches only for the last layers, as in CaiT."""
+        with_token = [site for site in self.sites if not site.keys.placed.all()]
+        is_late = bool(with_token) and all(site.is_pool for site in with_token)
+        return self.pooling is Pooling.ATTENTION and is_late
+
     def last(self, layers: int) -> frozenset[Site]:
         return frozenset(site for site in self.sites if site.after < layers)
 

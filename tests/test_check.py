@@ -1,0 +1,128 @@
+"""`check`, against removals made by hand."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import scored
+import torch
+import torch.nn.functional as F
+import zoo
+from conftest import noise_photo
+from hypothesis import given
+from hypothesis import strategies as st
+from zoo import assert_same
+
+import bicam
+from bicam.evaluation.checking import removed_cells
+
+PHOTOS = [noise_photo(seed) for seed in range(3)]
+X = scored.tensors(PHOTOS)
+
+
+class Corner(scored.Then):
+    """Almost all of its value comes from the first four cells."""
+
+    def forward(self, pixels):
+        return self.net(pixels) + pixels[..., :16, :16].sum((1, 2, 3))[:, None]
+
+
+def without(image, values, largest, share=0.15):
+    cells = values.flatten().topk(round(share * values.numel()), largest=largest).indices
+    kept = torch.ones(values.numel()).index_fill(0, cells, 0).view_as(values)
+    return (image * kept.kron(torch.ones(8, 8)))[None]
+
+
+@pytest.mark.parametrize(
+    ("build", "question", "score"),
+    [
+        (zoo.small_model, {"classes": [3, 1]}, lambda z, c: z.softmax(1)[0, c]),
+        (zoo.small_model, {"target": 1, "versus": 2}, lambda z, c: (z[0, c] - z[0, 2]).sigmoid()),
+        (scored.regression, {}, lambda z, c: z[0, c]),
+        (scored.one_output, {}, lambda z, _: z[0, 0]),
+    ],
+)
+def test_the_scores_are_the_models_own_without_those_cells(build, question, score):
+    model = build()
+    result = bicam.explain(model, PHOTOS, **question)
+    found = bicam.check(model, PHOTOS, result, batch_size=2)
+    for image, columns in enumerate(result.classes):
+        for index, column in enumerate(columns):
+            values = result.values[image, index]
+            runs = X[[image]], without(X[image], values, True), without(X[image], values, False)
+            ours = (found.before, found.without_red, found.without_blue)
+            for scores, pixels in zip(ours, runs, strict=True):
+                assert_same(scores[image, index], score(model.module(pixels), column).detach())
+            draws = ~removed_cells(values, 0.15, 0)[2:, None]
+            outputs = model.module(X[image] * draws.float().kron(torch.ones(8, 8))).detach()
+            mean = sum(score(row, column) for row in outputs.split(1)) / 3
+            assert_same(found.without_random[image, index], mean)
+
+
+def test_a_cosine_is_checked_against_the_whole_partner(model):
+    result = bicam.compare(model, *PHOTOS[:2])
+    found = bicam.check(model, PHOTOS[:2], result, batch_size=1)
+    embed = bicam.load(model, task="embedding").predict
+    assert_same(found.before, result.scores)
+    for own, other in ((0, 1), (1, 0)):
+        after = embed(without(X[own], result.values[own, 0], True))
+        assert_same(found.without_red[own], F.cosine_similarity(after, embed(X[[other]])))
+
+
+def test_other_inputs_follow_their_images():
+    model, rows = scored.loaded(scored.Fusion(), task="regression"), scored.rows_for_fusion(3)
+    result = bicam.explain(model, PHOTOS, inputs=rows, target=1)
+    found = bicam.check(model, PHOTOS, result, inputs=rows, batch_size=2)
+    pixels = torch.cat([without(x, v[0], True) for x, v in zip(X, result.values, strict=True)])
+    assert_same(found.without_red[:, 0], model.module(pixels, **rows)[:, 1].detach())
+
+
+def test_a_map_takes_six_passes_and_a_wrong_one_is_called_out():
+    model = scored.loaded(Corner(), task="regression")
+    values = torch.zeros(1, 1, 4, 6)
+    values[..., :2, :2] = 1
+    image = torch.ones(3, 32, 48)
+    result = replace(bicam.explain(model, image, target=0), values=values)
+    passes = []
+    model.module.register_forward_pre_hook(lambda _, args: passes.append(len(args[0])))
+    found = bicam.check(model, image, result)
+    assert sum(passes) == 6
+    assert found.beats_random
+    assert "no more than random" not in found.verdict()
+    wrong = bicam.check(model, image, replace(result, values=-values))
+    assert wrong.verdict().endswith("red did no more than random")
+    shown = [text.get_text() for axes in wrong.plot().axes for text in axes.texts]
+    assert f"{wrong.before.item():.4g} becomes {wrong.without_red.item():.4g}: no more" in " ".join(
+        shown
+    )
+
+
+@given(st.integers(2, 9), st.integers(5, 9), st.floats(0.1, 0.5), st.integers(0, 99))
+def test_every_removal_is_of_one_size(rows, cols, share, seed):
+    values = torch.randint(3, (rows, cols), generator=torch.Generator().manual_seed(seed)).float()
+    red, blue, *_ = removed = removed_cells(values, share, seed)
+    assert removed.sum((1, 2)).tolist() == [round(share * rows * cols)] * 5
+    assert values[red].min() >= values[~red].max()
+    assert values[blue].max() <= values[~blue].min()
+
+
+def test_bad_input_names_its_cause(model):
+    result = bicam.explain(model, PHOTOS[:2])
+    for images, share, cause in [
+        (PHOTOS, 0.15, "maps for 2 images"),
+        (PHOTOS[1:], 0.15, "other images"),
+        (PHOTOS[:2], 0.001, "takes 0 of"),
+        (PHOTOS[:2], 15, "from 0 to 1"),
+    ]:
+        with pytest.raises(bicam.BicamError, match=cause):
+            bicam.check(model, images, result, share=share)
+
+
+@pytest.mark.parametrize("output", [".", "one.png", "one.safetensors"])
+def test_the_command_checks_each_map(command, model, photo, output):
+    wanted = bicam.check(model, photo, bicam.explain(model, photo, top=2))
+    status, out, _ = command("explain", photo, "--top", 2, "--check", "--json", "-o", output)
+    maps = json.loads(out)["images"][0]["maps"]
+    assert status == 0
+    assert_same([entry["check"]["without_red"] for entry in maps], wanted.without_red[0])
+    assert " without red, " in command("explain", photo, "--check", "-o", output)[1]
