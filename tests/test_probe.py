@@ -2,13 +2,16 @@
 
 import copy
 import gc
+import random
 import weakref
+from argparse import Namespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 import zoo
 from torch import nn
+from torchvision.transforms import v2
 from zoo import assert_same
 
 import bicam
@@ -257,3 +260,27 @@ def test_patches_with_shifted_copies(patch, width):
 def test_a_model_that_splits_its_batch(size):
     model = Around(lambda s, x: torch.cat([s.net(part) for part in x.split(size)]))
     assert_same(maps(model), maps())
+
+
+@pytest.mark.parametrize(
+    "step", [v2.RandomHorizontalFlip(), lambda x: x.flip(2) if random.random() < 0.5 else x]
+)
+def test_a_random_flip_is_refused(step):
+    torch.manual_seed(0)
+    random.seed(0)
+    with pytest.raises(bicam.BicamError, match="at random"):
+        maps(after(step))
+
+
+def test_random_numbers_that_move_nothing_are_harmless():
+    assert_same(maps(after(lambda x: x + 0 * torch.rand(x.shape))), maps())
+
+
+@pytest.mark.parametrize("kind", [dict, Namespace])
+def test_a_changed_configuration_is_noticed(kind):
+    config = kind(flip=False)
+    entries = config if kind is dict else vars(config)
+    module = Around(lambda s, x: s.net(x.flip(3) if entries["flip"] else x), config=config)
+    assert_same(maps(module), maps())
+    entries["flip"] = True
+    assert_same(maps(module), maps(images=IMAGES.flip(3)).flip(3))

@@ -1,8 +1,10 @@
 """What the probe found for a model, kept until the model is changed."""
 
+from argparse import Namespace
 from collections.abc import Callable, Hashable
 from enum import Enum
 from numbers import Number
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar, final
 
 from torch import nn
@@ -11,6 +13,8 @@ Found = TypeVar("Found")
 Settings = dict[tuple[int, str], Any]
 
 _MOST_REMEMBERED = 64
+_MOST_ENTRIES = 100
+"""A larger mapping is data, such as class names, and not a configuration."""
 _PLAIN = {str, bool, int, float}
 _OF_TORCH = frozenset(vars(nn.Module()))
 
@@ -62,10 +66,15 @@ def _settings(modules: list[nn.Module]) -> Settings:
     return settings
 
 
-def _setting(value: Any) -> Any:
+def _setting(value: Any, depth: int = 4) -> Any:
     """A copy to compare, which does not keep the model alive. None for what is not a setting."""
+    if not depth:  # A container may hold itself.
+        return None
     if isinstance(value, tuple | list):
-        return [entry if type(entry) in _PLAIN else _setting(entry) for entry in value]
+        return [entry if type(entry) in _PLAIN else _setting(entry, depth - 1) for entry in value]
+    if isinstance(value, dict | Namespace | SimpleNamespace):
+        entries = value if isinstance(value, dict) else vars(value)
+        return _setting([*entries.values()], depth) if len(entries) <= _MOST_ENTRIES else None
     if isinstance(value, str | Number | Enum):
         return value
     if isinstance(value, slice):

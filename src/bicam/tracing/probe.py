@@ -2,12 +2,15 @@
 
 import logging
 import math
+import pickle
+import random
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +29,8 @@ from bicam.tracing.survey import IRREGULAR, Call, Enough, Layout, Survey, no_gra
 
 _log = logging.getLogger("bicam")
 _MOST_ROWS = 32
+_DRAWS = 32
+"""How often a model that draws random numbers is run up to its first attention."""
 _ONE_AT_A_TIME = "explain with batch_size=1"
 
 
@@ -124,7 +129,7 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs, with_noise: b
         generator = torch.Generator().manual_seed(0)
         inputs = inputs.showing(torch.rand(inputs.pixels.shape, generator=generator))
     inputs = inputs.to(model.device, model.dtype)
-    survey = Survey(model, modules)
+    survey, random_state = Survey(model, modules), _random_state()
     try:
         reading = _run(survey, inputs)
     except _Failed:
@@ -138,7 +143,19 @@ def _probe(model: Model, modules: list[nn.Module], inputs: Inputs, with_noise: b
     check_survey(survey, reading)
     structure = _structure(survey, inputs, reading)
     roots = [n for n, site in enumerate(structure.calls) if site and not site.before]
-    return _Probed(structure, tuple(survey.layout[: roots[-1] + 1]), survey.first_read <= roots[-1])
+    layout = tuple(survey.layout[: roots[-1] + 1])
+    if _random_state() != random_state and any(
+        _layout(model, modules, inputs, len(layout)) != layout for _ in range(_DRAWS)
+    ):
+        raise BicamError(
+            f"{model.name} crops or flips its input at random, also in eval mode, so its tokens "
+            "have no fixed places: turn that augmentation off"
+        )
+    return _Probed(structure, layout, survey.first_read <= roots[-1])
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()))
 
 
 def _structure(survey: Survey, inputs: Inputs, reading: Reading) -> Structure:
