@@ -202,6 +202,12 @@ def cdam(model, image, target):
     return on_grid((normed * grad(run.logits[target], normed)).sum(1), image)
 
 
+def gradcam(model, image, target):
+    run = HandViT(model, image)
+    normed = run.layers[-1].normed
+    return on_grid((normed @ grad(run.logits[target], normed)[1:].mean(0)).relu(), image)
+
+
 def legrad(model, image, target):
     total = 0
     for n in HandViT(model, image).layers:

@@ -29,7 +29,17 @@ FORMS = {
     "shuffled patches": partial(own.ViT, order=SHUFFLED),
     "no block modules": own.Flat,
 }
-BASELINES = ["agcam", "attention", "rollout", "flow", "legrad", "cdam", "libragrad", "lrp"]
+BASELINES = [
+    "agcam",
+    "attention",
+    "rollout",
+    "flow",
+    "legrad",
+    "cdam",
+    "gradcam",
+    "libragrad",
+    "lrp",
+]
 
 
 @cache

@@ -42,7 +42,7 @@ def test_each_method_gives_a_batch_the_maps_of_single_calls_or_says_why_not(fami
     expected = zoo.logits(module, inputs).detach()
     pooling = FAMILIES[family][2]
     for method, settings in [(name, {}) for name in UNTRAINED] + [("bicam+", {"thorough": True})]:
-        everywhere = method in ("bicam", "bicam+", "cdam", "libragrad")
+        everywhere = method in ("bicam", "bicam+", "cdam", "gradcam", "libragrad")
         if not (
             everywhere
             or family in WITH_CLASS_TOKEN
@@ -55,7 +55,9 @@ def test_each_method_gives_a_batch_the_maps_of_single_calls_or_says_why_not(fami
         both = bicam.explain(module, inputs, classes=[5, 2], method=method, **settings)
         one = bicam.explain(module, inputs[1], target=2, method=method, **settings)
         assert_same(both.logits, expected, 1e-5)
-        assert_same(both.values[1, 1], one.values[0, 0], 2e-2 if method == "lrp" else 1e-4)
+        floor = 1e-6 * (method == "gradcam")  # Its relu may leave nothing of a random model's map.
+        tolerance = 2e-2 if method == "lrp" else 1e-4
+        assert_same(both.values[1, 1] + floor, one.values[0, 0] + floor, tolerance)
 
 
 @pytest.mark.parametrize("method", UNTRAINED)

@@ -7,6 +7,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import zoo
+from conftest import noise_photo
 from zoo import assert_same
 
 import bicam
@@ -56,3 +57,15 @@ def test_it_follows_a_crop_inside_the_model():
     heat = np.abs(bicam.explain(module, torch.randn(3, 32, 96), fine=True).heatmap().numpy())
     assert heat.shape == (32, 96)
     assert heat[:, :56].sum() < 1e-3 * heat[:, 64:].sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_image_gets_the_right_gradient_through_a_batch_norm(dtype):
+    torch.manual_seed(0)
+    module = timm.create_model("xcit_nano_12_p16_224", num_classes=4, depth=1).to(dtype)
+    model = bicam.load(module, preprocess=bicam.Preprocess((64, 64)))
+    photos = [noise_photo(0, (64, 64))] * 2
+    one, two = (bicam.explain(model, photos[:count]).values[0] for count in (1, 2))
+    assert_same(one, two, 1e-3)
+    one, two = (bicam.attack(model, photos[:n], "mi-fgsm", steps=1)[0].image for n in (1, 2))
+    assert (np.asarray(one) == np.asarray(two)).mean() > 0.99

@@ -11,7 +11,7 @@ import bicam
 from bicam.methods import parse_method
 
 
-@pytest.mark.parametrize("method", ["flow", "lrp", "cdam", "legrad", "libragrad"])
+@pytest.mark.parametrize("method", ["flow", "lrp", "cdam", "gradcam", "legrad", "libragrad"])
 def test_a_baseline_matches_its_formula(method):
     module, inputs = zoo.build()
     module, inputs = module.double(), inputs.double()
@@ -142,7 +142,7 @@ def test_the_papers_settings():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "gradcam"}, "method must be one of"),
+        ({"method": "lime"}, "method must be one of"),
         ({"method": "bicam", "layers": 4}, "the model has 3"),
         ({"method": "bicam", "layers": 0}, "layers must be"),
         ({"method": "bicam", "temperature": float("nan")}, "temperature must be"),

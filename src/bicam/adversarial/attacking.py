@@ -128,7 +128,9 @@ def perturb(
     noise = torch.stack([torch.rand(pixels.shape[1:], generator=g) * 2 - 1 for g in generators])
     with model.frozen(), torch.enable_grad():
         clean, truth = pixels.to(model.device) / 255, truth.to(model.device).clone()
-        classify = differentiable(lambda images: model(inputs.showing(normalise(images))))
+        classify = differentiable(
+            lambda images: model(inputs.showing(normalise(images))), model.module
+        )
 
         def unnoticed(images: Tensor) -> Tensor:
             """Be wrong in all the detector's views, and make their logits agree."""

@@ -44,7 +44,7 @@ def pixel_terms(pixels: Tensor, gradient: Tensor, grid: Grid) -> Tensor:
 
 def blurred(maps: Tensor) -> Tensor:
     def kernel(cells: int) -> Tensor:
-        at = torch.arange(cells, device=maps.device)
+        at = torch.arange(cells).to(maps)
         weights = torch.exp(-0.5 * ((at[:, None] - at) / BLUR) ** 2)
         return weights / weights[cells // 2].sum()
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from bicam.tracing.rules import for_all, linearised
@@ -55,14 +55,23 @@ def _straight_through(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Te
     return linearised(x, function(x.detach(), *args, **kwargs), lambda gradient: gradient)
 
 
+def _batch_norm(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For one image, torch's backward pass misreads a gradient that has its channels last."""
+    output = function(x, *args, **kwargs)
+    if len(x) == 1 and output.requires_grad:
+        output.register_hook(lambda g: g if g is None else g.contiguous())
+    return output
+
+
 TO_NUMPY = every_spelling("numpy", "__array__")
 UNBLOCKING = {
     **for_all(_not_detached, "detach"),
     getter("data"): _not_detached,
     **dict.fromkeys(TO_NUMPY, _to_numpy),
     **for_all(_straight_through, "round", "floor", "ceil", "trunc"),
+    **dict.fromkeys(every_spelling("batch_norm"), _batch_norm),
 }
-"""Rules for what stops a gradient although the output depends on it, as in a linear probe."""
+"""Rules for what stops or spoils a gradient although the output depends on it."""
 
 
 def with_normal_tensors(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,9 +95,9 @@ class _Recorder(TorchFunctionMode):
             return with_normal_tensors(func, *args, **(kwargs or {}))
 
 
-def differentiable(forward: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+def differentiable(forward: Callable[[Any], Tensor], module: nn.Module) -> Callable[[Any], Tensor]:
     """`forward` with a gradient to its input, even if it runs its backbone under `no_grad`."""
-    blocked = False
+    blocked = any(hasattr(each, "running_mean") for each in module.modules())  # See _batch_norm.
 
     def call(inputs: Any) -> Tensor:
         nonlocal blocked
