@@ -91,7 +91,7 @@ def test_lora_gives_the_map_of_the_merged_weights(method):
     )
     lora = peft.get_peft_model(module.double(), config)
     merged = copy.deepcopy(lora).merge_and_unload()
-    maps = [bicam.explain(m, inputs.double(), method=method).values for m in (lora, merged)]
+    maps = [bicam.explain(m, inputs.double(), top=3, method=method).values for m in (lora, merged)]
     assert_same(*maps, 2e-2 if method == "lrp" else 1e-4)
 
 
