@@ -37,12 +37,15 @@ class Tuning(NamedTuple):
 
 def _resample(maps: Tensor, down: Sequence[float], across: Sequence[float]) -> Tensor:
     """Mix each cell with its two neighbours along each axis. The edges repeat."""
-    for axis, (before, after) in ((-2, down), (-1, across)):
-        maps = maps.movedim(axis, -1)
-        padded = torch.cat([maps[..., :1], maps, maps[..., -1:]], dim=-1)
-        maps = (1 - before - after) * maps + before * padded[..., :-2] + after * padded[..., 2:]
-        maps = maps.movedim(-1, axis)
-    return maps
+    rows, cols = maps.shape[-2:]
+    with torch.autocast(maps.device.type, enabled=False):
+        return _mixing(rows, *down).to(maps) @ maps @ _mixing(cols, *across).to(maps).T
+
+
+def _mixing(cells: int, before: float, after: float) -> Tensor:
+    own = torch.eye(cells)
+    padded = torch.cat([own[:1], own, own[-1:]])
+    return (1 - before - after) * own + before * padded[:-2] + after * padded[2:]
 
 
 def _shifted_view(
