@@ -84,18 +84,9 @@ def test_simulated_quantisation_passes_the_gradient(rounded, image):
     assert_same(result.values[0, 0], plain.bicam(with_head(lambda s, x: s.head(x)), image[0], 1))
 
 
-class Through(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def with_activation(function):
     module = zoo.build()[0]
-    module.blocks[1].mlp.act = Through(function)
+    module.blocks[1].mlp.act = zoo.Through(function)
     return module
 
 

@@ -54,19 +54,10 @@ PAIRS = {
 }
 
 
-class Activation(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def with_activation(function, pool):
     module = zoo.lively(zoo.timm_vit(global_pool=pool))
     for block in module.blocks:
-        block.mlp.act = Activation(function)
+        block.mlp.act = zoo.Through(function)
     return module
 
 

@@ -181,6 +181,15 @@ def assert_same(actual, expected, tolerance=1e-4):
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
 
 
+class Through(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 class Wrapper(nn.Module):
     """A user's own module: `function(self, inputs)` around a timm backbone."""
 

@@ -75,7 +75,9 @@ class ModelFlags:
         Option(help="A text that becomes a class of a CLIP or SigLIP model. Repeatable."),
     ] = None
     prompts: Annotated[Path | None, Option(help="A file of such texts, one a line.")] = None
-    task: Annotated[str | None, Option(help="single-label, multi-label or regression.")] = None
+    task: Annotated[
+        str | None, Option(help="single-label, multi-label, regression or embedding.")
+    ] = None
     output_key: Annotated[
         str | None, Option(help="The key or index to explain, of what the model returns.")
     ] = None

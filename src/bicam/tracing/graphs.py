@@ -1,6 +1,6 @@
 """Questions about a tensor's autograd graph, which shows how the model computed it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -68,6 +68,11 @@ def walk(start: Node, stop: Callable[[Node], bool] = lambda node: False) -> Iter
             new = set(inputs_of(node)) - seen
             seen |= new
             waiting += new
+
+
+def leaves(nodes: Iterable[Node]) -> Iterator[Tensor]:
+    """The tensors that the graph starts from, among these nodes."""
+    return (node.variable for node in nodes if hasattr(node, "variable"))
 
 
 def products_behind(start: Node) -> list[Node]:

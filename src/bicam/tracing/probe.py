@@ -220,7 +220,7 @@ def _sites(calls: list[Call], read: list[Tensor | None]) -> list[Site]:
     number_of = {id(call.leaf): number for number, call in enumerate(calls)}
     parents = []
     for call in calls:
-        leaves = (id(getattr(node, "variable", None)) for node in graphs.walk(call.source))
+        leaves = map(id, graphs.leaves(graphs.walk(call.source)))
         parents.append([number_of[leaf] for leaf in leaves if leaf in number_of])
     before, after = [0] * len(calls), [0] * len(calls)
     for number, earlier in enumerate(parents):

@@ -27,8 +27,7 @@ def check_survey(survey: Survey, reading: Reading) -> None:
         )
     if not survey.placed:
         raise BicamError(f"{model.name} {_without_sites(survey)}")
-    reached = set(graphs.walk(output.grad_fn))
-    leaves = {id(node.variable) for node in reached if hasattr(node, "variable")}
+    leaves = {id(leaf) for leaf in graphs.leaves(graphs.walk(output.grad_fn))}
     if not any(id(call.leaf) in leaves for call in survey.placed):
         raise BicamError(f"no gradient leads from the output of {model.name} to its attention")
     if not model.stated_task and not model.labels and _is_embedding(survey, reading):
@@ -76,7 +75,7 @@ def _has_no_head(survey: Survey, output: Tensor) -> bool:
 
     def takes_attention(product: graphs.Node) -> bool:
         behind = (graphs.walk(node, graphs.is_product) for node in graphs.inputs_of(product))
-        return any(id(getattr(n, "variable", None)) in leaves for nodes in behind for n in nodes)
+        return any(id(leaf) in leaves for nodes in behind for leaf in graphs.leaves(nodes))
 
     call = survey.placed[-1]
     heads_width = call.leaf.numel() // (len(output) * call.shape[0])

@@ -36,15 +36,14 @@ def _reached(survey: Survey, output: Node) -> set[Node]:
     """The nodes behind the output, and behind the values of each site that it depends on."""
     reached = set(graphs.walk(output))
     for call in reversed(survey.placed):
-        if any(getattr(node, "variable", None) is call.leaf for node in reached):
+        if any(leaf is call.leaf for leaf in graphs.leaves(reached)):
             reached |= set(graphs.walk(call.source, reached.__contains__))
     return reached
 
 
 def _is_constant(node: Node) -> bool:
     """Whether it stems from weights alone, as text embeddings do that were kept with a graph."""
-    leaves = (each.variable for each in graphs.walk(node) if hasattr(each, "variable"))
-    return all(isinstance(leaf, nn.Parameter) for leaf in leaves)
+    return all(isinstance(leaf, nn.Parameter) for leaf in graphs.leaves(graphs.walk(node)))
 
 
 def _is_fused(node: Node) -> bool:
