@@ -8,6 +8,7 @@ from bicam.errors import BicamError
 
 if TYPE_CHECKING:
     from bicam.adversarial import Detector, attack
+    from bicam.auditing import audit
     from bicam.evaluation import check, evaluate, faithfulness, localization, randomised, similarity
     from bicam.explanation import Explanation, compare, explain
     from bicam.images import Preprocess
@@ -25,6 +26,7 @@ __all__ = [
     "Preprocess",
     "ScanRun",
     "attack",
+    "audit",
     "check",
     "compare",
     "evaluate",
@@ -45,6 +47,7 @@ SAMPLE = Path(__file__).with_name("sample.jpg")
 # Imported on first use, so that `bicam --help` does not wait for torch.
 _HOMES = {
     "adversarial": ("Detector", "attack"),
+    "auditing": ("audit",),
     "evaluation": ("check", "evaluate", "faithfulness", "localization", "randomised", "similarity"),
     "explanation": ("Explanation", "compare", "explain"),
     "images": ("Preprocess",),

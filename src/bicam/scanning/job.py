@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -22,7 +22,6 @@ class Item(NamedTuple):
     truth: Any
 
 
-@final
 @dataclass
 class Scanning(Job):
     model: Model
@@ -74,17 +73,22 @@ class Scanning(Job):
         for _, group in groupby(decoded, key=lambda entry: entry[0].input.shape):
             images, items = zip(*group, strict=True)
             batch = Batch.of(images, [item.number for item in items], self.extras)
-            truths = [item.truth for item in items]
-            if self.output is None:
-                question, columns = Question(beside=truths), _class_columns
-            else:
-                question, columns = Question(classes=[self.output]), _value_columns
-            result = explain_batch(
-                self.model, batch, question, self.method, self.settings, photos=False
-            )
-            for number, truth in enumerate(truths):
-                rows.append(_columns(result[number]) | columns(result[number], truth))
+            rows += self.rows(batch, [item.truth for item in items])
         return rows
+
+    def rows(self, batch: Batch, truths: list[Any]) -> list[dict[str, Any]]:
+        is_value = self.output is not None
+        question = Question(classes=[self.output]) if is_value else Question(beside=truths)
+        result = self.explain(batch, question)
+        return [self.row(result[number], truth) for number, truth in enumerate(truths)]
+
+    def explain(self, batch: Batch, question: Question) -> Explanation:
+        return explain_batch(self.model, batch, question, self.method, self.settings, photos=False)
+
+    def row(self, result: Explanation, truth: Any) -> dict[str, Any]:
+        """Of one image, whose first map is the prediction's."""
+        columns = _class_columns if self.output is None else _value_columns
+        return _columns(result) | columns(result, truth)
 
 
 def _pnr(result: Explanation, column: int) -> float | None:
@@ -114,7 +118,8 @@ def _class_columns(result: Explanation, true: Any) -> dict[str, Any]:
     if true is not None:
         row |= {"true_class": true, "true_label": result.names[true], "correct": true == predicted}
     if true not in (None, predicted):
-        row |= {"true_map": result.values[0, 1].tolist(), "true_pnr": _pnr(result, 1)}
+        column = result.classes[0].tolist().index(true)
+        row |= {"true_map": result.values[0, column].tolist(), "true_pnr": _pnr(result, column)}
     return row
 
 

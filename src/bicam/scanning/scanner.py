@@ -1,8 +1,8 @@
 """`bicam.scan`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, final
 
 from bicam.datasets import ClassMap, read_class_map
 from bicam.errors import BicamError, check_count
@@ -49,6 +49,47 @@ def scan(
         batch_size: Images per pass.
         ray: "local" or a cluster's address.
     """
+    planned = plan_scan(
+        model, source, output, method, class_map, truth, inputs, batch_size, target=target
+    )
+    return planned.run(ray, progress)
+
+
+@final
+@dataclass(frozen=True)
+class ScanPlan:
+    """A scan whose arguments have been checked. Nothing is written before `run`."""
+
+    output: PathLike
+    job: Scanning
+    readout: Readout
+    images: Sequence[Described]
+    tasks: Sequence[Task]
+    settings: dict[str, Any]
+    notes: dict[str, Any]
+    skipped: Sequence[str]
+
+    def run(self, ray: str | None, progress: Progress | None) -> ScanRun:
+        output, job, notes = self.output, self.job, self.notes
+        done = run(output, job, self.tasks, self.settings, notes=notes, ray=ray, progress=progress)
+        skipped, keys = outside(output, self.skipped), [image.key for image in self.images]
+        return ScanRun(output, done.reused, skipped, job.entries, job.extras, keys)
+
+
+def plan_scan(
+    model: Source,
+    source: Images,
+    output: PathLike,
+    method: str,
+    class_map: ClassMap,
+    truth: bool,
+    inputs: Extras | None,
+    batch_size: int | None,
+    *,
+    target: Any = None,
+    needs_classes: str | None = None,
+) -> ScanPlan:
+    """From the arguments of `scan`. `needs_classes` names any work that takes no values."""
     name, given = parse_method(method)
     if batch_size is not None:
         check_count("batch_size", batch_size)
@@ -57,8 +98,11 @@ def scan(
     loaded = load(model)
     example = Inputs(loaded.example(collection.entries[0].image)[None], rows_of(extras, [0]))
     identity = identify(loaded, example)
-    if identity.readout.as_it_is:
+    if needs_classes:
+        loaded = loaded.as_classifier(identity.readout, needs_classes)
+    elif identity.readout.as_it_is:
         loaded = _with_task(loaded, identity.readout, collection, images if truth else [], mapping)
+    if identity.readout.as_it_is:
         identity = identify(loaded, example)
     if not shard_paths(output):  # Fail early. A run that goes on is spared these passes.
         model_structure(loaded, example, name)
@@ -84,10 +128,7 @@ def scan(
     size = batch_size or loaded.batch_size(example.pixels[0], find_method(name).cost(given).memory)
     job = Scanning(loaded, collection.entries, extras, name, given, explained, size)
     tasks = _tasks(images, truths, extras)
-    outcome = run(output, job, tasks, settings, notes=notes, ray=ray, progress=progress)
-    skipped = outside(output, collection.skipped)
-    keys = [image.key for image in images]
-    return ScanRun(output, outcome.reused, skipped, collection.entries, extras, keys)
+    return ScanPlan(output, job, readout, images, tasks, settings, notes, collection.skipped)
 
 
 def _with_task(

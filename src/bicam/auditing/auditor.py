@@ -1,0 +1,108 @@
+"""`bicam.audit`."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bicam.auditing import evidence, trials
+from bicam.auditing.evidence import Gathering, Photo, Verdicts, read_evidence
+from bicam.auditing.findings import Audit, Finding
+from bicam.auditing.patterns import patterns_of
+from bicam.auditing.ranking import ranked, suspects_among
+from bicam.auditing.tokens import Space, tokens_of
+from bicam.datasets import ClassMap
+from bicam.errors import BicamError
+from bicam.files import PathLike, owning
+from bicam.images import Extras, Images, Progress, rows_of
+from bicam.methods import DEFAULT
+from bicam.models import Source, identity
+from bicam.runs import Task, digest, outside, run, shard_paths
+from bicam.runs import rows_of as rows_of_tasks
+from bicam.runs.cluster import connected
+from bicam.scanning import ScanPlan, plan_scan
+from bicam.viewer import check_page
+
+PAGE = "audit.html"
+_USUAL_PHOTOS = 32
+"""How many photos show what is usual."""
+
+
+def audit(
+    model: Source,
+    source: Images,
+    output: PathLike,
+    *,
+    class_map: ClassMap = None,
+    truth: bool = True,
+    inputs: Extras | None = None,
+    batch_size: int | None = None,
+    ray: str | None = None,
+    progress: Progress | None = None,
+) -> Audit:
+    """Find the patterns that each class relies on, test them, and write `output/audit.html`.
+
+        bicam.audit(model, "val/", "audit/").findings[0]
+
+    The arguments are those of `scan`. A repeated call gives what a fresh one would, and explains
+    only the photos that are new or have changed. `progress` counts photos, and then the trials of
+    each of two rounds.
+    """
+    folder = Path(output)
+    if shard_paths(folder):
+        raise BicamError(f"{folder} holds another kind of run: give another folder")
+    check_page(folder / PAGE)
+    arguments = class_map, truth, inputs, batch_size
+    plan = plan_scan(model, source, folder / "scan", DEFAULT, *arguments, needs_classes="an audit")
+    if len(plan.readout.names) < 2:
+        raise BicamError("an audit needs at least two classes: give more prompts")
+    verdicts = Verdicts(plan.readout, bool(plan.job.model.prompts))
+    job = Gathering(**vars(plan.job), verdicts=verdicts)
+    settings = plan.settings | {"evidence_version": evidence.VERSION}
+    plan = replace(plan, job=job, settings=settings, skipped=outside(folder, plan.skipped))
+    with owning(folder):
+        with connected(ray, job.model.device) if ray else nullcontext():
+            scanned = plan.run(ray, progress)
+            findings = _findings(plan, job, folder, ray, progress)
+        result = Audit(findings, scanned, folder / PAGE)
+    return result
+
+
+def _findings(
+    plan: ScanPlan, job: Gathering, folder: Path, ray: str | None, progress: Progress | None
+) -> list[Finding]:
+    photos, by_class = read_evidence(plan, job.verdicts)
+    if not photos:
+        return []
+    usual = list({photo.content: photo for photo in photos}.values())[:_USUAL_PHOTOS]
+    testing = trials.Testing(job, _space(job, usual))
+    settings = {
+        "job": "audit trials",
+        "trials_version": trials.VERSION,
+        **{name: plan.settings[name] for name in identity.FIELDS},
+        "usual": digest([photo.digest for photo in usual]),
+    }
+
+    def rows(name: str, tasks: list[Task]) -> list[dict[str, Any]]:
+        place = folder / "trials" / name
+        if failed := run(place, testing, tasks, settings, ray=ray, progress=progress).failed:
+            raise BicamError(f"a photo changed during the audit, so repeat it: {failed[0]}")
+        return rows_of_tasks(place, tasks)
+
+    patterns = [patterns_of(target, own, testing.space) for target, own in by_class.items()]
+    return [
+        suspect.finding(plan.readout.labels, len(by_class[suspect.pattern.target]))
+        for suspect in ranked(suspects_among(patterns), photos, by_class, rows)
+    ]
+
+
+def _space(job: Gathering, photos: Sequence[Photo]) -> Space:
+    numbers = [photo.number for photo in photos]
+    batches = job.model.each_batch(
+        lambda batch: tokens_of(job.model, batch.inputs).values,
+        [job.entries[number] for number in numbers],
+        inputs=rows_of(job.extras, numbers),
+        batch_size=job.batch_size,
+    )
+    return Space.fit([tokens for batch in batches for tokens in batch])

@@ -1,0 +1,77 @@
+"""What an audit found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, final
+
+from bicam.scanning import ScanRun
+
+
+class Example(NamedTuple):
+    path: str
+    """Or `#` and the number of an image that has no file."""
+    box: tuple[int, int, int, int]
+    """Left, top, right and bottom, in the upright photo's pixels."""
+
+
+@final
+@dataclass(frozen=True)
+class Finding:
+    """A pattern that recurs in one class's red evidence, and what the model does about it."""
+
+    label: str
+    target: int
+    """The class's index."""
+    share: float
+    """Of the photos that the model gives this class, those whose red evidence has the pattern."""
+    removed: float
+    """Of photos with the pattern, the share that lose the class when it is greyed out."""
+    removed_control: float
+    """The same, with the pattern's shape greyed out somewhere else."""
+    pasted: float | None
+    """Of other photos, the share that get the class when it is pasted in. None without any."""
+    pasted_control: float | None
+    """The same for random crops of its shape."""
+    tightness: float
+    """How alike its copies are, from 0 to 1."""
+    suspicion: float
+    tried: dict[str, int]
+    """How many photos each of the four shares was measured on."""
+    examples: tuple[Example, ...] = field(repr=False)
+    """The photos that it was removed from, the best match first."""
+    paths: tuple[str, ...] = field(repr=False)
+    """All the photos that `share` counts."""
+
+    @property
+    def sentences(self) -> list[str]:
+        name = f"“{self.label}”"
+        pasted = "There are no photos of other classes to paste it into."
+        if self.pasted is not None:
+            pasted = (
+                f"Pasted into other photos, it turns {self.pasted:.0%} of them into {name} "
+                f"(random crops: {self.pasted_control:.0%})."
+            )
+        return [
+            f"It is evidence in {self.share:.0%} of the photos that the model calls {name}.",
+            pasted,
+            f"With it greyed out, {self.removed:.0%} of its photos are no longer {name} "
+            f"(a random part: {self.removed_control:.0%}).",
+        ]
+
+
+@final
+@dataclass(frozen=True)
+class Audit:
+    findings: Sequence[Finding]
+    """The most suspicious first."""
+    scan: ScanRun
+    """Every photo's prediction and map."""
+    page: Path
+
+    def summary(self) -> dict[str, Any]:
+        """The scan's: the accuracy, the commonest confusions and the files that failed."""
+        return self.scan.summary()
+
+    def __repr__(self) -> str:
+        return f"Audit({len(self.findings)} findings, {self.page})"

@@ -1,0 +1,115 @@
+"""The patterns that recur in one class's red evidence."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from bicam.auditing.evidence import Evidence, Photo
+from bicam.auditing.tokens import Space
+from bicam.batching import chunks
+
+PER_CLASS = 3
+FEWEST_PHOTOS = 4
+"""Of a class. A pattern is a patch and its matches in at least three other photos."""
+_COMPARED, _SEEDING = 160, 48
+"""Patches of the first photos are compared with those of a few more, whatever the class's size."""
+_RECURRENCE = 1 / 8
+# Cosines with a pattern, as shares of its tightness:
+_SAME, _ALIKE, _PART = 0.7, 0.6, 0.3
+
+
+class Look(NamedTuple):
+    """What a pattern's patches look like."""
+
+    centre: Tensor
+    tightness: float
+    """The mean cosine of its first patch with the best matches in other photos."""
+
+    @property
+    def part(self) -> float:
+        """The least cosine of a patch that shows a part of it. Few channels match by chance."""
+        chance = 2.5 / math.sqrt(len(self.centre))
+        return min(max(_PART * self.tightness, chance), _SAME * self.tightness)
+
+    def extent(self, described: Tensor) -> np.ndarray:
+        """For a photo's `[rows, cols, channels]`, its pieces of the pattern, numbered from 1.
+
+        The best piece is the first. The photo's own matches join the centre, so that a pattern
+        with many looks, such as the four sides of a frame, is found whole.
+        """
+        from scipy import ndimage
+
+        cosines = described @ self.centre
+        sure = cosines >= min(_ALIKE * self.tightness, cosines.max())
+        own = F.normalize(described[cosines >= min(self.part, cosines.max())].mean(0), dim=0)
+        near = sure | (described @ F.normalize(self.centre + own, dim=0) >= self.part)
+        pieces, _ = ndimage.label(near.numpy(), np.ones((3, 3)))
+        order = pieces[sure.numpy()][cosines[sure].argsort(descending=True).numpy()]
+        numbers = np.zeros(pieces.max() + 1, int)
+        kept = list(dict.fromkeys(order))
+        numbers[kept] = range(1, len(kept) + 1)
+        return numbers[pieces]
+
+
+class Pattern(NamedTuple):
+    target: int
+    look: Look
+    seed: tuple[str, int]
+    """The content of the photo, and the cell, where it was first seen."""
+    members: list[Photo]
+    """The class's photos that have it in their red evidence, the best match first."""
+
+
+def patterns_of(target: int, evidence: Sequence[Evidence], space: Space) -> list[Pattern]:
+    """The tightest first. The work grows linearly with the class."""
+    evidence = [each for each in evidence if len(each.cells)]
+    # Copies of one file match each other everywhere.
+    sample = list({each.photo.content: each for each in evidence}.values())[:_COMPARED]
+    if len(sample) < FEWEST_PHOTOS:
+        return []
+    patches = _described(sample, space)
+    looks = _looks(patches)
+    centres = torch.stack([look.centre for look, _ in looks]) if looks else patches[0, :0]
+    parts = (_described(some, space) @ centres.T for some in chunks(evidence, 256))
+    cosines = torch.cat([part.amax(1) for part in parts])
+    patterns = []
+    for (look, (photo, patch)), own in zip(looks, cosines.T, strict=True):
+        order = own.argsort(descending=True, stable=True)
+        members = [evidence[n].photo for n in order[own[order] >= _SAME * look.tightness].tolist()]
+        if len({member.content for member in members}) >= FEWEST_PHOTOS - 1:
+            seed = sample[photo].photo.content, int(sample[photo].cells[patch])
+            patterns.append(Pattern(target, look, seed, members))
+    return patterns
+
+
+def _described(evidence: Sequence[Evidence], space: Space) -> Tensor:
+    """`[photos, patches, channels]`, with zeros where a photo has fewer red patches."""
+    each = [space.describe(one.tokens, one.grid, one.cells) for one in evidence]
+    return pad_sequence(each, batch_first=True)
+
+
+def _looks(patches: Tensor) -> list[tuple[Look, tuple[int, int]]]:
+    """Each with the photo and the patch that it grew from."""
+    seeds, matches = patches[:_SEEDING], max(FEWEST_PHOTOS - 1, round(len(patches) * _RECURRENCE))
+    tightness = torch.empty(seeds.shape[:2])
+    for number, own in enumerate(seeds):
+        best = (patches @ own.T).amax(1)
+        best[number] = -1
+        tightness[number] = best.topk(matches, dim=0).values.mean(0)
+    looks = []
+    while len(looks) < PER_CLASS and tightness.max() > 0:
+        photo, patch = divmod(int(tightness.argmax()), tightness.shape[1])
+        tightest = float(tightness[photo, patch])
+        alike = (patches @ seeds[photo, patch] >= _ALIKE * tightest).float()
+        weights = alike / alike.sum(1, keepdim=True).clamp(min=1)  # Every photo counts the same.
+        look = Look(F.normalize(weights.flatten() @ patches.flatten(0, 1), dim=0), tightest)
+        looks.append((look, (photo, patch)))
+        tightness[seeds @ look.centre >= look.part] = 0
+        tightness[photo, patch] = 0
+    return looks
