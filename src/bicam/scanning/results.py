@@ -34,6 +34,7 @@ from bicam.models.identity import mismatch
 from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
 from bicam.scanning.sources import number_in
 from bicam.viewer import Report, view
+from bicam.viewer.packing import short_paths
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -253,6 +254,7 @@ class ScanRun:
         )
         if not find_method(name).cost(settings).linear:
             method = DEFAULT
+        scanned = (row["path"] for row in self.rows("path"))
         return view(
             loaded,
             images,
@@ -260,7 +262,7 @@ class ScanRun:
             method=method,
             truth=truth,
             target=self.settings.get("target"),
-            names=[Path(row["path"]).name for row in wrong],
+            names=short_paths([row["path"] for row in wrong], among=scanned),
             inputs=self._inputs_of(wrong),
             progress=progress,
         )

@@ -1,5 +1,6 @@
 """The interactive report: one HTML file with every class's map."""
 
-from bicam.viewer.report import Report, check_page, view
+from bicam.viewer.page import Report, check_page
+from bicam.viewer.report import view
 
 __all__ = ["Report", "check_page", "view"]

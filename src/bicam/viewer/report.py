@@ -1,56 +1,25 @@
 """`bicam.view`: explain many classes of each photo, and pack them into the page."""
 
-import base64
-import html
-import io
-import json
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from importlib.resources import files
-from pathlib import Path
-from typing import Any, final
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from bicam import palette
-from bicam.errors import BicamError, check_choice, check_count, failing_as, printable
-from bicam.explanation import Explanation, Question, explain_batch, model_structure
-from bicam.files import PathLike, check_output, save_output
+from bicam.errors import BicamError, check_count, failing_as
+from bicam.explanation import Question, explain_batch, model_structure
+from bicam.files import PathLike
 from bicam.images import Batch, Extras, Images, Progress, list_images
 from bicam.methods import DEFAULT, METHODS, find_method, parse_method
 from bicam.models import MULTI_LABEL, ONE_OUTPUT, REGRESSION, Readout, Source, load
 from bicam.tracing import Structure
+from bicam.viewer.packing import pack_model, pack_name, pack_photo, short_paths
+from bicam.viewer.page import CLASS_LIST, VIEWER, Report, assemble, check_page
 
 MAX_PHOTOS = 1000
 VALUES_PER_PHOTO, VALUES_PER_REPORT = 206_000, 10_000_000
 """A value takes 4 bytes on the page."""
 SLOW_CLASSES = 20
 """How many classes to keep where each costs a backward pass."""
-
-
-@final
-@dataclass(frozen=True, repr=False)
-class Report:
-    """A self-contained page. It shows itself in a notebook."""
-
-    html: str
-    task: str | None = None
-
-    def save(self, path: PathLike) -> None:
-        save_output(path, "report", self.html.encode())
-
-    def _repr_html_(self) -> str:
-        return (
-            f'<iframe srcdoc="{html.escape(self.html)}" sandbox="allow-scripts allow-downloads" '
-            'title="bicam report" style="width:100%;height:780px;border:0"></iframe>'
-        )
-
-
-def check_page(path: PathLike, inputs: Iterable[Any] = ()) -> None:
-    check_choice(f"the extension of {path}", Path(path).suffix.lower(), (".html", ".htm"))
-    check_output(path, inputs, "report")
 
 
 def view(
@@ -77,7 +46,7 @@ def view(
         truth: Each image's true class. A mistake opens as its prediction against that class.
             For a regression, each image's true value.
         target: The value that a regression's page opens on, and that `truth` is for.
-        names: What to call each image; by default its file's name or its number.
+        names: What to call each image; by default its file's path or its number.
         inputs: The other arguments of the model's `forward`, with one row per image.
         batch_size: Images per pass.
         failures: A list in which to note unreadable images and go on, in place of an error.
@@ -120,10 +89,9 @@ def view(
         ]
         photos = []
         for at, number in enumerate(batch.numbers):
-            own = Path(result.sources[at] or f"image {number + 1}").name
-            about = {"name": printable(own if names is None else str(names[number]))}
-            about |= facts[at] | {"reason": reason}
-            photos.append(about | _pack(result[at], readout, contrasts[at]))
+            own = result.sources[at] or f"image {number + 1}"
+            about = {"name": own if names is None else str(names[number]), "reason": reason}
+            photos.append(about | facts[at] | pack_photo(result[at], readout, contrasts[at]))
         return readout, photos
 
     batches = list(
@@ -141,18 +109,12 @@ def view(
     if not batches:
         raise BicamError("none of the images could be read")
     readout = batches[0][0]
-    data = {
-        "model": printable(loaded.name),
-        "method": name,
-        "task": readout.task,
-        "showsValues": readout.shows_values,
-        "count": 1 if readout.task == ONE_OUTPUT else len(readout.names),
-        "names": readout.names,
-        "short": [readout.labels.short(index) for index in range(len(readout.names))],
-        "palette": {key.lower(): value for key, value in vars(palette).items() if key.isupper()},
-        "photos": [photo for _, photos in batches for photo in photos],
-    }
-    report = Report(_page(data), readout.task)
+    photos = [photo for _, packed_photos in batches for photo in packed_photos]
+    paths = [photo["name"] for photo in photos]
+    for photo, path in zip(photos, short_paths(paths) if names is None else paths, strict=True):
+        photo |= pack_name(path)
+    data = pack_model(loaded.name, name, settings, readout) | {"photos": photos}
+    report = Report(assemble([*VIEWER, *CLASS_LIST, "report.js"], data), readout.task)
     if output is not None:
         report.save(output)
     return report
@@ -194,40 +156,3 @@ def _affordable(structure: Structure, photos: int) -> tuple[int, str]:
     cells = max(site.grid.size for site in structure.sites if site.is_read)
     values = min(VALUES_PER_PHOTO, VALUES_PER_REPORT // photos)
     return max(5, values // (cells + 8)), "to keep this file small"
-
-
-def _encoded(content: np.ndarray | bytes) -> str:
-    return base64.b64encode(content if isinstance(content, bytes) else content.tobytes()).decode()
-
-
-def _pack(result: Explanation, readout: Readout, contrasts: np.ndarray) -> dict[str, Any]:
-    """Each class's map, and its contrast with the top class, as two 12-bit numbers a patch."""
-    classes = result.classes[0].numpy()
-    kept = np.sort(np.unique(classes, return_index=True)[1])
-    classes, values = classes[kept], np.stack([result.values[0].numpy(), contrasts], 1)[kept]
-    scales = np.maximum(np.abs(values).max((2, 3)) / 2047, np.finfo(np.float32).tiny)
-    levels = np.rint(values / scales[..., None, None]).astype(int) + 2048
-    both = (levels[:, 0] | levels[:, 1] << 12).astype("<u4", order="C")
-    jpeg, geometry = io.BytesIO(), result.geometry[0]
-    Image.fromarray(result.photos[0]).save(jpeg, "JPEG", quality=88)
-    return {
-        "jpeg": _encoded(jpeg.getvalue()),
-        "size": geometry.size,
-        "grid": geometry.grid,
-        "seen": geometry.seen,
-        "shape": values.shape[2:],
-        "classes": _encoded(classes.astype("<i4")),
-        "chances": _encoded(readout.shown(result.logits)[0].numpy()[classes].astype("<f4")),
-        "scales": _encoded(scales.astype("<f4")),
-        "values": _encoded(both.view(np.uint8).reshape(-1, 4)[:, :3]),
-    }
-
-
-def _page(data: dict[str, Any]) -> str:
-    page, style, *scripts = (
-        files(__package__).joinpath(name).read_text(encoding="utf-8")
-        for name in ("page.html", "page.css", "maps.js", "page.js")
-    )
-    page = page.replace("/*STYLE*/", style).replace("/*SCRIPT*/", "\n".join(scripts))
-    # The data goes in last and holds no "<", so no label can end its element or become markup.
-    return page.replace("/*DATA*/", json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"))

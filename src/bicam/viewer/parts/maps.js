@@ -7,11 +7,11 @@ function unpack(text, Kind) {
   return new Kind(bytes.buffer);
 }
 
-// One photo's maps. A class is addressed by its slot: its rank among the kept classes.
+// One photo's maps. A class is addressed by its slot: its place among the kept classes.
 class Maps {
   constructor(photo) {
     this.cells = photo.shape[0] * photo.shape[1];
-    this.classes = unpack(photo.classes, Int32Array);
+    for (const key of ["classes", "ranks"]) this[key] = unpack(photo[key], Int32Array);
     this.values = unpack(photo.values, Uint8Array);
     for (const key of ["chances", "scales"]) this[key] = unpack(photo[key], Float32Array);
   }
@@ -45,7 +45,7 @@ function colourLimit(values, percentile) {
 
 function positiveToNegative(values) {
   const total = (sign) => values.reduce((sum, value) => sum + Math.max(sign * value, 0), 0);
-  return total(1) / (total(-1) + 1e-8);
+  return total(1) && total(1) / total(-1);
 }
 
 // For each pixel along an axis: its two nearest cells and the second's share; null where unseen.
@@ -57,6 +57,10 @@ function samples(photo, axis, pixels) {
     const cell = Math.min(Math.max((offset / photo.grid[axis + 2]) * cells - 0.5, 0), cells - 1);
     return [Math.floor(cell), Math.ceil(cell), cell - Math.floor(cell)];
   });
+}
+
+function hasUnseen(photo, { width, height }) {
+  return samples(photo, 0, height).includes(null) || samples(photo, 1, width).includes(null);
 }
 
 // `values` are already divided by the colour limit. At low opacity the photo's colours return.
@@ -89,32 +93,10 @@ function overlay(source, photo, values, { show, opacity }, palette) {
   return result;
 }
 
-// The colours of the scale's two ends and its middle, as they look on white.
-function scaleColours(palette, opacity) {
+// The colours of the scale from end to end, as they look on white.
+function scaleColours(palette, { show, opacity }) {
   const white = 255 * palette.grey[1];
   const mix = (colour, alpha) => `rgb(${colour.map((c) => Math.round(white * (1 - alpha) + c * alpha))})`;
-  return [mix(palette.hurts, opacity), mix(palette.helps, 0), mix(palette.helps, opacity)];
-}
-
-// The current view as a picture that stands alone: question, map and scale.
-function poster(map, { question, facts, low, high }, colours) {
-  const canvas = document.createElement("canvas"), pen = canvas.getContext("2d");
-  const scale = 900 / Math.max(map.width, map.height), tall = map.height * scale, wide = map.width * scale;
-  canvas.width = 948;
-  canvas.height = tall + 170;
-  pen.fillStyle = "#fff";
-  pen.fillRect(0, 0, canvas.width, canvas.height);
-  pen.drawImage(map, 24 + (900 - wide) / 2, 92, wide, tall);
-  const ramp = pen.createLinearGradient(24, 0, 924, 0);
-  colours.forEach((colour, stop) => ramp.addColorStop(stop / 2, colour));
-  pen.fillStyle = ramp;
-  pen.fillRect(24, tall + 108, 900, 12);
-  for (const [text, x, y, size, align] of [
-    [question, 24, 46, "bold 26px", "left"], [facts, 24, 74, "16px", "left"],
-    [low, 24, tall + 146, "16px", "left"], [high, 924, tall + 146, "16px", "right"],
-  ]) {
-    Object.assign(pen, { font: `${size} Inter, system-ui, sans-serif`, textAlign: align, fillStyle: "#1a1e24" });
-    pen.fillText(text, x, y, 900);
-  }
-  return canvas;
+  const colours = [mix(palette.hurts, opacity), mix(palette.helps, 0), mix(palette.helps, opacity)];
+  return colours.slice(show === "helps" ? 1 : 0, show === "hurts" ? 2 : 3);
 }

@@ -1,0 +1,3 @@
+// The report is the viewer alone.
+
+onAddress(openView);
