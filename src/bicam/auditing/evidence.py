@@ -22,7 +22,8 @@ from bicam.tracing import Axis, Grid
 
 VERSION = 1
 """Of the column `evidence`."""
-RED_SHARE, FEWEST_CELLS, MOST_CELLS = 1 / 6, 4, 32
+RED_SHARE, FEWEST_CELLS, MOST_CELLS = 1 / 3, 4, 64
+"""Many, since a mark beside an easy object is only faintly red."""
 MOST_CLASSES = 3
 """Of one photo, where classes do not exclude each other."""
 

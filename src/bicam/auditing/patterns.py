@@ -20,8 +20,10 @@ FEWEST_PHOTOS = 4
 _COMPARED, _SEEDING = 160, 48
 """Patches of the first photos are compared with those of a few more, whatever the class's size."""
 _RECURRENCE = 1 / 8
+_SHARED = 1 / 3
+"""A pattern that shares more of its patches with tighter ones is another side of those."""
 # Cosines with a pattern, as shares of its tightness:
-_SAME, _ALIKE, _PART = 0.7, 0.6, 0.3
+_SAME, _ALIKE, _PIECE, _PART = 0.75, 0.7, 0.6, 0.3
 
 
 class Look(NamedTuple):
@@ -37,19 +39,23 @@ class Look(NamedTuple):
         chance = 2.5 / math.sqrt(len(self.centre))
         return min(max(_PART * self.tightness, chance), _SAME * self.tightness)
 
-    def extent(self, described: Tensor) -> np.ndarray:
-        """For a photo's `[rows, cols, channels]`, its pieces of the pattern, numbered from 1.
+    def parts(self, patches: Tensor) -> Tensor:
+        """Which of `[..., channels]` show a part of it.
 
-        The best piece is the first. The photo's own matches join the centre, so that a pattern
-        with many looks, such as the four sides of a frame, is found whole.
+        Those that are close join the centre, so that a pattern with many looks, such as the four
+        sides of a frame, is found whole.
         """
+        close = patches[patches @ self.centre >= self.part]
+        wider = F.normalize(self.centre + F.normalize(close.sum(0), dim=0), dim=0)
+        return patches @ wider >= self.part
+
+    def extent(self, described: Tensor) -> np.ndarray:
+        """For a photo's `[rows, cols, channels]`, its pieces of the pattern, the best as number 1."""
         from scipy import ndimage
 
         cosines = described @ self.centre
-        sure = cosines >= min(_ALIKE * self.tightness, cosines.max())
-        own = F.normalize(described[cosines >= min(self.part, cosines.max())].mean(0), dim=0)
-        near = sure | (described @ F.normalize(self.centre + own, dim=0) >= self.part)
-        pieces, _ = ndimage.label(near.numpy(), np.ones((3, 3)))
+        sure = cosines >= min(_PIECE * self.tightness, cosines.max())
+        pieces, _ = ndimage.label((sure | self.parts(described)).numpy(), np.ones((3, 3)))
         order = pieces[sure.numpy()][cosines[sure].argsort(descending=True).numpy()]
         numbers = np.zeros(pieces.max() + 1, int)
         kept = list(dict.fromkeys(order))
@@ -102,14 +108,20 @@ def _looks(patches: Tensor) -> list[tuple[Look, tuple[int, int]]]:
         best = (patches @ own.T).amax(1)
         best[number] = -1
         tightness[number] = best.topk(matches, dim=0).values.mean(0)
-    looks = []
-    while len(looks) < PER_CLASS and tightness.max() > 0:
+    looks = list[tuple[Look, tuple[int, int]]]()
+    taken = torch.zeros(patches.shape[:2], dtype=torch.bool)
+    for _ in range(3 * PER_CLASS):
+        if len(looks) == PER_CLASS or tightness.max() <= 0:
+            break
         photo, patch = divmod(int(tightness.argmax()), tightness.shape[1])
         tightest = float(tightness[photo, patch])
         alike = (patches @ seeds[photo, patch] >= _ALIKE * tightest).float()
         weights = alike / alike.sum(1, keepdim=True).clamp(min=1)  # Every photo counts the same.
         look = Look(F.normalize(weights.flatten() @ patches.flatten(0, 1), dim=0), tightest)
-        looks.append((look, (photo, patch)))
-        tightness[seeds @ look.centre >= look.part] = 0
+        parts = look.parts(patches)
+        if (parts & taken).sum() <= _SHARED * parts.sum():
+            looks.append((look, (photo, patch)))
+        taken |= parts
+        tightness[taken[:_SEEDING]] = 0
         tightness[photo, patch] = 0
     return looks

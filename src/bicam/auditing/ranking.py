@@ -11,7 +11,7 @@ import numpy as np
 from bicam.auditing.evidence import Evidence, Photo
 from bicam.auditing.findings import Example, Finding
 from bicam.auditing.patterns import Pattern
-from bicam.auditing.trials import MARGINS, Trial
+from bicam.auditing.trials import MARGINS, Trial, unpacked
 from bicam.labels import Labels
 from bicam.runs import Task, digest
 
@@ -47,7 +47,9 @@ class Suspect:
         if not self.results["pasted"]:
             return tightness
         pasted, control = (_near(self.results[name]) for name in ("pasted", "pasted_control"))
-        return tightness * max(pasted - control, 1e-3) ** 0.1
+        effect = max(pasted - control, 0)
+        area = np.mean([unpacked(mask).mean() for mask in self.results["masks"]])
+        return float(tightness * effect / (effect + 0.04) / max(area, 0.03) ** 0.06)
 
     def finding(self, labels: Labels, photos: int) -> Finding:
         """`photos` is how many the model gives the class."""
@@ -96,7 +98,7 @@ def ranked(
     def tried(some: Sequence[Suspect], stage: Round) -> list[Suspect]:
         tasks = [_task(one, stage, photos, evidence[one.pattern.target]) for one in some]
         for suspect, row in zip(some, run(stage.name, tasks) if tasks else [], strict=True):
-            for name in (*MARGINS, "boxes", "areas"):
+            for name in (*MARGINS, "boxes", "masks"):
                 suspect.results.setdefault(name, []).extend(row[name])
         return sorted(some, key=lambda suspect: -suspect.suspicion)
 

@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,6 +19,8 @@ from bicam.tracing import Grid, Plan, Site, Structure, Tracer
 from bicam.tracing.passes import first_tensor
 
 T = TypeVar("T")
+_MOST_CHANNELS = 192
+"""Wider tokens are projected to this, so that a photo takes the same room with any model."""
 _DAMPING = 0.3
 """Added to every variance, as a share of their mean, so that whitening does not blow up noise."""
 
@@ -75,7 +79,17 @@ def _attention_values(model: Model, inputs: Inputs) -> Tokens:
 
 
 def _laid_out(channels: Tensor, grid: Grid) -> Tokens:
-    return Tokens(F.normalize(channels.movedim(0, -1).float(), dim=-1).cpu(), grid)
+    values = channels.movedim(0, -1).float()
+    if len(channels) > _MOST_CHANNELS:
+        values = values @ _projection(len(channels)).to(values.device)
+    return Tokens(F.normalize(values, dim=-1).cpu(), grid)
+
+
+@cache
+def _projection(channels: int) -> Tensor:
+    """Random directions roughly keep cosines. NumPy promises never to change these numbers."""
+    directions = np.random.RandomState(0).standard_normal((channels, _MOST_CHANNELS))
+    return torch.linalg.qr(torch.from_numpy(directions)).Q.float()
 
 
 class Space(NamedTuple):

@@ -25,6 +25,7 @@ from bicam.tracing import Grid
 VERSION = 1
 """Of the columns, and of the recipe that fills them."""
 MARGINS = ("removed", "removed_control", "pasted", "pasted_control")
+_MASK_SIDE = 56
 T = TypeVar("T")
 Corners = tuple[int, int, int, int]
 
@@ -73,7 +74,7 @@ class Testing(Job):
             "key": pa.string(),
             **dict.fromkeys(MARGINS, pa.list_(pa.float32())),
             "boxes": pa.list_(pa.list_(pa.int32())),
-            "areas": pa.list_(pa.float32()),
+            "masks": pa.list_(pa.binary()),
             "error": pa.string(),
             **PROVENANCE,
         }
@@ -116,7 +117,7 @@ class Testing(Job):
             "pasted": pasted[: len(donated)],
             "pasted_control": pasted[len(donated) :],
             "boxes": [cut.box for cut in cutouts[: len(masks)]],
-            "areas": [float(cut.mask.float().mean()) for cut in cutouts],
+            "masks": [_packed(mask) for mask in masks.values()],
         }
 
     def _cut_out(self, batch: Batch, look: Look) -> list[_Cutout]:
@@ -151,6 +152,16 @@ class Testing(Job):
             return work(Batch.of(items, numbers, self.scan.extras))
 
         return in_batches(run, photos, lambda _: self.scan.batch_size, lambda p: p[1].input.shape)
+
+
+def _packed(mask: Tensor) -> bytes:
+    small = F.interpolate(mask[None, None].float(), (_MASK_SIDE, _MASK_SIDE), mode="nearest-exact")
+    return np.packbits(small.bool().cpu().numpy()).tobytes()
+
+
+def unpacked(mask: bytes) -> np.ndarray:
+    """A row's mask, as a square of zeros and ones that stands for the model's input."""
+    return np.unpackbits(np.frombuffer(mask, np.uint8)).reshape(_MASK_SIDE, _MASK_SIDE)
 
 
 def _fitted(pixels: Tensor, like: Tensor) -> Tensor:
