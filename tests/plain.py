@@ -227,6 +227,34 @@ def libragrad(model, image, target):
     return on_grid(sum(inputs) + biases, image)
 
 
+def reslrp(model, image, target):
+    """Relevance is handed down by its own rules, with no changed gradient."""
+
+    def by_terms(x, y, relevance):
+        """Each input's share of each output, for a `y` that is affine in `x`."""
+        return x * torch.autograd.grad(y, x, relevance / y, retain_graph=True)[0]
+
+    def residual(a, b, relevance):
+        a, b = (x * (1 + (x.sign() == (a + b).sign())) for x in (a, b))
+        return relevance * a / (a + b), relevance * b / (a + b)
+
+    image = image.clone().requires_grad_()
+    run = HandViT(model, image, balanced=True)
+    relevance = run.layers[-1].result * grad(run.logits[target], run.layers[-1].result)
+    for n in reversed(run.layers):
+        skip, branch = residual(n.middle, n.mlp, relevance)
+        relevance = skip + by_terms(n.middle, n.mlp, branch)
+        skip, branch = residual(n.x, n.branch, relevance)
+        heads = by_terms(n.O, n.branch, branch)
+        of_a, of_v = by_terms(n.A, n.O, heads) / 2, by_terms(n.V, n.O, heads) / 2
+        of_s = n.S * (of_a - n.A * of_a.sum(-1, keepdim=True))
+        of_q, of_k = by_terms(n.Q, n.S, of_s) / 2, by_terms(n.K, n.S, of_s) / 2
+        of_qkv = torch.stack([of_q, of_k, of_v]).permute(2, 0, 1, 3).flatten(1)
+        relevance = skip + by_terms(n.x, n.qkv, of_qkv)
+    pixels = by_terms(image, run.layers[0].x, relevance).sum(0, keepdim=True)
+    return 64 * F.avg_pool2d(pixels, 8)[0].detach()
+
+
 def beyond_intuition(model, image, target, variant):
     run = HandViT(model, image)
     depth = len(run.layers)

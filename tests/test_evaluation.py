@@ -155,6 +155,35 @@ def test_evaluate_equals_the_functions_and_pairs_the_methods(model, folders):
     assert result.mean("centre", "random_all") == pytest.approx(1)
 
 
+@pytest.mark.parametrize("lead", [0, 40])
+def test_the_removal_rates_match_a_plain_loop_even_where_the_probability_is_one(
+    model, folders, lead
+):
+    model.module.head.bias.data[1] += lead
+    paths, changes = sorted(folders.rglob("*.png")), []
+    result = bicam.explain(model, paths, target=[path.parent.name for path in paths])
+    for path, values, target in zip(paths, result.values, result.classes[:, 0], strict=True):
+        images = model.preprocess.apply(path).input.repeat(3, 1, 1, 1)
+        order = values.flatten().argsort().tolist()
+        for image, cells in zip(images[1:], (order[-4:], order[:4]), strict=True):
+            for row, col in (divmod(cell, 6) for cell in cells):
+                image[:, 8 * row : 8 * row + 8, 8 * col : 8 * col + 8] = 0
+        logits = model.module(images).detach()
+        odds = logits[:, target] - logits[:, torch.arange(7) != target].logsumexp(1)
+        changes.append([odds[1] < odds[0], odds[2] > odds[0]])
+    found = bicam.evaluate(model, folders, metrics="removal")
+    rates = [found.mean("bicam+", score) for score in ("red_lowers", "blue_raises")]
+    assert rates == pytest.approx(np.mean(changes, 0))
+
+
+def test_every_photo_counts_once_in_place_of_the_pairs(tmp_path):
+    from bicam.datasets import cases_of, open_dataset
+
+    data = open_dataset(make_voc(tmp_path), "val", masks=True)
+    cases = cases_of(data, slice(None), every_photo=True)
+    assert [(c.samples, c.target) for c in cases] == [((s,), s.classes[0]) for s in data.samples]
+
+
 def test_boxes_count_correct_photos_only(model, tmp_path):
     model.module.head.bias.data[0] += 100
     class_map = {f"n{index:08}": index for index in range(7)}
@@ -164,7 +193,8 @@ def test_boxes_count_correct_photos_only(model, tmp_path):
     assert {record["n"] for record in result.records} == {2}
     assert result.mean("whole image", "iou") == pytest.approx(700 / 2400, abs=0.01)
     none = bicam.evaluate(model, tmp_path, photos=slice(1, 3), steps=2, class_map=class_map)
-    assert ({r["metric"] for r in none.records}, len(none.failed)) == ({"faithfulness"}, 1)
+    assert {r["metric"] for r in none.records} == {"faithfulness", "removal"}
+    assert len(none.failed) == 1
 
 
 def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):
@@ -187,11 +217,11 @@ def test_the_command_goes_on_and_writes_tables_and_curves(command, tmp_path):
     )
     status, out, _ = command(*words, "--json", "--table", "t.csv", "--plot", "c.png")
     keys = [row["key"] for row in read_rows(shard_paths("run"))]
-    assert (status, len(keys), len(set(keys))) == (0, 42, 42)
+    assert (status, len(keys), len(set(keys))) == (0, 60, 60)
     table = list(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))
     assert [float(row["mean"]) for row in table] == [record["mean"] for record in json.loads(out)]
     assert (tmp_path / "c.png").stat().st_size > 10_000
-    assert "reused 0 of 42 rows" in command(*words, "--fill", "blur")[1]
+    assert "reused 0 of 60 rows" in command(*words, "--fill", "blur")[1]
 
 
 def test_text_starts_no_formula_in_a_csv(tmp_path):

@@ -8,17 +8,36 @@ import zoo
 from zoo import assert_same
 
 import bicam
-from bicam.methods import parse_method
+from bicam.methods import METHODS, parse_method
 
 
-@pytest.mark.parametrize("method", ["flow", "lrp", "cdam", "gradcam", "legrad", "libragrad"])
+@pytest.mark.parametrize(
+    "method", ["flow", "lrp", "cdam", "gradcam", "legrad", "libragrad", "reslrp"]
+)
 def test_a_baseline_matches_its_formula(method):
     module, inputs = zoo.build()
     module, inputs = module.double(), inputs.double()
     result = bicam.explain(module, inputs, classes=[0, 3], method=method)
     expected = getattr(plain, method)(module, inputs[1], 3)
     assert_same(result.values[1, 1], expected, 1e-2 if method == "lrp" else 1e-4)
-    assert result.pnr.isnan().all() == (method not in ("cdam", "libragrad"))
+    assert result.pnr.isnan().all() == (method not in ("cdam", "libragrad", "reslrp"))
+
+
+def test_reslrp_is_the_same_for_attention_that_is_spelled_out():
+    module, inputs = zoo.build()
+    fused = bicam.explain(module, inputs, target=3, method="reslrp").values
+    for block in module.blocks:
+        block.attn.fused_attn = False
+    assert_same(bicam.explain(module, inputs, target=3, method="reslrp").values, fused)
+
+
+@pytest.mark.parametrize("method", [n for n, m in METHODS.items() if "rivals" in m.defaults])
+def test_with_one_rival_its_full_share_is_the_contrast(method):
+    module, inputs = zoo.build()
+    module.head.bias.data[2:] -= 100
+    module, inputs = module.double(), inputs.double()
+    contrast = bicam.explain(module, inputs, target=1, versus=0, method=method).values
+    assert_same(bicam.explain(module, inputs, target=1, method=method, rivals=1).values, contrast)
 
 
 @pytest.mark.parametrize("variant", ["head", "token"])

@@ -145,7 +145,8 @@ def evaluate(
         list[str] | None,
         Option(
             "--metric",
-            help="faithfulness, localization or sanity. Repeatable. [default: the first two]",
+            help="faithfulness, removal, localization or sanity. Repeatable. [default: the first "
+            "three]",
         ),
     ] = None,
     split: Split = "val",
@@ -162,6 +163,9 @@ def evaluate(
     ] = False,
     side_by_side: Annotated[
         bool, Option("--side-by-side", help="Join photos in twos, each the other's rival.")
+    ] = False,
+    every_photo: Annotated[
+        bool, Option("--every-photo", help="On VOC and COCO: each photo's first class, not pairs.")
     ] = False,
     class_map: ClassMap = None,
     output: Annotated[
@@ -202,6 +206,7 @@ def evaluate(
             fill=fill,
             rank_pixels=rank_pixels,
             side_by_side=side_by_side,
+            every_photo=every_photo,
             class_map=class_map,
             seed=seed,
             output=output or (lambda digest: Path("runs", f"evaluate-{digest}")),

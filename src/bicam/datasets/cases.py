@@ -59,12 +59,16 @@ def _in_a_row(
     )
 
 
-def cases_of(dataset: Dataset, photos: slice, side_by_side: bool = False) -> list[Case]:
+def cases_of(
+    dataset: Dataset, photos: slice, side_by_side: bool = False, every_photo: bool = False
+) -> list[Case]:
     """A multi-label dataset gives both pairs of each photo that holds exactly two classes."""
     samples = dataset.samples[photos]
     if dataset.multi_label:
         if side_by_side:
             raise BicamError("side_by_side needs a dataset with one class per photo")
+        if every_photo:
+            return [Case((sample,), sample.classes[0]) for sample in samples if sample.classes]
         two = [sample for sample in samples if len(sample.classes) == 2]
         return [Case((s,), a, b) for s in two for a, b in (s.classes, s.classes[::-1])]
     if not side_by_side:

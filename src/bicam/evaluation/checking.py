@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.errors import BicamError, check_share
-from bicam.evaluation.deletion import Scorer, ranks_of
+from bicam.errors import BicamError
+from bicam.evaluation.deletion import Scorer, count_of, ranks_of
 from bicam.evaluation.maps import check_as_many, check_same_images, check_same_outputs
 from bicam.explanation import Explanation
 from bicam.explanation.occluding import Occluder, Occlusion
@@ -127,10 +127,8 @@ def check_batch(model: Model, batch: Batch, explanation: Explanation) -> list[Ch
 
 def removed_cells(values: Tensor, share: float, seed: int) -> Tensor:
     """`[red, blue and each random draw, rows, cols]` for one map."""
-    check_share("share", share)
     cells = values.numel()
-    if not 0 < (count := round(share * cells)) < cells:
-        raise BicamError(f"a share of {share} takes {count} of the map's {cells} cells")
+    count = count_of(share, cells)
     rank = ranks_of(values[None, None], seed)[0, 0]
     generator = torch.Generator().manual_seed(seed + 1)  # Not the order that breaks ties.
     draws = [torch.randperm(cells, generator=generator).view_as(rank) for _ in range(DRAWS)]

@@ -1,13 +1,13 @@
 """Faithfulness: remove the least (LIF) or most (MIF) important patches first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, cast, final
 
 import torch
 from torch import Tensor
 
-from bicam.errors import BicamError, check_choice, check_count
+from bicam.errors import BicamError, check_choice, check_count, check_share
 from bicam.evaluation.maps import (
     Maps,
     check_as_many,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MEASURES = ("probability", "accuracy", "logit")
-"""Of a class. A regression has "value" and, as another name for it, "logit"."""
+"""Of a class, beside "log-odds". A regression has "value" and, as another name for it, "logit"."""
 ORDERS = {
     "mif": "Most important first (lower is better)",
     "lif": "Least important first (higher is better)",
@@ -80,7 +80,7 @@ def faithfulness(
     *,
     target: Any = None,
     inputs: Extras | None = None,
-    steps: int | None = None,
+    steps: int | Sequence[float] | None = None,
     fill: str = "zero",
     seed: int = 0,
     batch_size: int | None = None,
@@ -94,7 +94,8 @@ def faithfulness(
         maps: An `Explanation` of these images, or maps on any grid over the model's input.
         target: For a tensor of maps, one class or one per image; by default the predicted one.
         inputs: The other arguments of the model's `forward`, with one row per image.
-        steps: How many equal shares to remove in turn; by default one cell at a time.
+        steps: How many equal shares to remove in turn, or the shares at which to measure. By
+            default one cell is removed at a time.
         fill: "zero" (after normalisation), "black", or "blur" (a heavily blurred copy).
         seed: Breaks ties.
         batch_size: Images per pass.
@@ -105,10 +106,8 @@ def faithfulness(
     check_as_many(values, len(entries))
     if values.shape[1] > 1 and (target is not None or not explanation):
         raise BicamError("give one map per image, or an Explanation, which knows its classes")
-    if steps is not None:
-        check_count("steps", steps, least=2)
     cells = values[0, 0].numel()
-    counts = torch.linspace(0, cells, min(steps or cells, cells) + 1).round()
+    counts = _counts(steps, cells)
     question = Question.of(len(entries), target, None, None, None)
 
     def curves_of(batch: Batch) -> Curves:
@@ -138,6 +137,22 @@ def faithfulness(
     return Faithfulness(counts / cells, lif, mif)
 
 
+def _counts(steps: int | Sequence[float] | None, cells: int) -> Tensor:
+    """How many cells are gone at each point of a curve, from none to all."""
+    if isinstance(steps, list | tuple):
+        return torch.tensor([0.0, *sorted(count_of(share, cells) for share in steps), cells])
+    if steps is not None:
+        check_count("steps", steps, least=2)
+    return torch.linspace(0, cells, min(cast(int, steps or cells), cells) + 1).round()
+
+
+def count_of(share: float, cells: int) -> int:
+    check_share("share", share)
+    if not 0 < (count := round(share * cells)) < cells:
+        raise BicamError(f"a share of {share} takes {count} of the map's {cells} cells")
+    return count
+
+
 def ranks_of(values: Tensor, seed: int) -> Tensor:
     """0 for the least important cell. Ties go by one shuffle, the same in any batch."""
     shuffle = torch.randperm(values[0, 0].numel(), generator=torch.Generator().manual_seed(seed))
@@ -159,13 +174,14 @@ class Scorer:
         if self.versus is None:
             chance = readout.probabilities(columns).gather(1, own)
             right = readout.predicted(columns).gather(1, own)
+            odds = readout.against_rivals(columns, 1.0).gather(1, own)
         else:
             rivals = self.versus.to(columns.device)[maps // self.classes.shape[1], None]
             logit = logit - columns.gather(1, rivals)
-            chance, right = logit.sigmoid(), logit > 0
+            chance, right, odds = logit.sigmoid(), logit > 0, logit
         found = {"value": logit} if readout.shows_values else {}
         if readout.task != REGRESSION:
-            found |= {"probability": chance, "accuracy": right.float()}
+            found |= {"probability": chance, "accuracy": right.float(), "log-odds": odds}
         return {name: measure[:, 0].cpu() for name, measure in (found | {"logit": logit}).items()}
 
 

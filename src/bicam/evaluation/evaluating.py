@@ -33,6 +33,7 @@ def evaluate(
     fill: str = "zero",
     rank_pixels: bool = False,
     side_by_side: bool = False,
+    every_photo: bool = False,
     class_map: ClassMap = None,
     seed: int = 0,
     output: PathLike | Callable[[str], PathLike] | None = None,
@@ -45,14 +46,15 @@ def evaluate(
     Args:
         methods: Names, each with any settings, as in "bicam:layers=4,temperature=1". The first
             is the one that the others are compared with.
-        metrics: Of "faithfulness", "localization" and "sanity". By default the first, and the
-            second where the dataset has boxes or masks.
+        metrics: Of "faithfulness", "removal", "localization" and "sanity". By default the first
+            two, and the third where the dataset has boxes or masks.
         photos: Which of the split's photos to use.
         limit: Use only the first so many cases: photos, or pairs on VOC and COCO.
         steps: Removal steps per curve; None for one patch at a time.
         fill: What replaces a removed patch: "zero", "black" or "blur".
         rank_pixels: Remove the pixels of the upsampled map, not whole patches.
         side_by_side: Join neighbouring photos of different classes, each the other's rival.
+        every_photo: On VOC and COCO, take each photo once, for its first class, not pairs.
         class_map: The model's class for each of the dataset's names, where they differ.
         output: The run's folder. A later call with it computes only what is new or changed.
             A function is given a digest of the settings, and returns the folder.
@@ -73,13 +75,13 @@ def evaluate(
             check_count(name, value, least)
     data = open_dataset(dataset, split, masks=True)
     annotated = data.samples[0].regions is not None
-    metrics = [metrics] if isinstance(metrics, str) else metrics or METRICS[: 1 + annotated]
+    metrics = [metrics] if isinstance(metrics, str) else metrics or METRICS[: 2 + annotated]
     metrics = [*dict.fromkeys(metrics)]
     for metric in metrics:
         check_choice("metric", metric, METRICS)
     if "localization" in metrics and not annotated:
         raise BicamError(f"localization needs boxes or masks, and {dataset} has class folders")
-    if not (cases := cases_of(data, photos, side_by_side)[:limit]):
+    if not (cases := cases_of(data, photos, side_by_side, every_photo)[:limit]):
         raise BicamError(f"the chosen photos of {dataset} give nothing to evaluate")
 
     loaded = load(model)

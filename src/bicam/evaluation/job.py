@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.datasets import Case
+from bicam.evaluation.checking import SHARE
 from bicam.evaluation.deletion import MEASURES, Faithfulness, faithfulness
 from bicam.evaluation.maps import values_of
 from bicam.evaluation.regions import score_regions
@@ -23,9 +24,9 @@ from bicam.methods import find_method, parse_method
 from bicam.models import Model
 from bicam.runs import PROVENANCE, Job
 
-METRICS = ("faithfulness", "localization", "sanity")
+METRICS = ("faithfulness", "removal", "localization", "sanity")
 CONTROLS = ("random", "centre", "whole image")
-STANDS_IN = {("faithfulness", "whole image"): "random"}
+STANDS_IN = {(metric, "whole image"): "random" for metric in ("faithfulness", "removal")}
 """A flat map is all ties and is removed in random order, so it shares that control's curves."""
 
 
@@ -117,7 +118,7 @@ class Scoring(Job):
         maps = self._maps(self.model, [*cases.values()])
         own = {name: maps[number : number + 1] for number, name in enumerate(cases)}
         found: dict[tuple[str, str], dict[str, Any]] = {}
-        scorers = self._faithfulness, self._localization, self._sanity
+        scorers = self._faithfulness, self._removal, self._localization, self._sanity
         for metric, score in zip(METRICS, scorers, strict=True):
             if some := [d for d in group if d.item.metric == metric]:
                 scores = score([own[d.item.name] for d in some], some)
@@ -130,24 +131,34 @@ class Scoring(Job):
             rows.append(row | found[metric, name])
         return rows
 
-    def _faithfulness(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
+    def _curves(
+        self, each: list[Any], group: list[_Decoded], steps: int | list[float]
+    ) -> Faithfulness:
         maps, inputs = _joined(each), [d.input for d in group]
         if self.rank_pixels:
             maps = F.interpolate(values_of(maps), inputs[0].shape[1:], mode="bilinear")
-        steps = self.steps or self.grid[0] * self.grid[1]
-        target = self._targets(group)
-        return _curve_rows(
-            faithfulness(
-                self.model,
-                inputs,
-                maps,
-                target=target,
-                steps=steps,
-                fill=self.fill,
-                seed=self.seed,
-                batch_size=self.batch_size,
-            )
+        return faithfulness(
+            self.model,
+            inputs,
+            maps,
+            target=self._targets(group),
+            steps=steps,
+            fill=self.fill,
+            seed=self.seed,
+            batch_size=self.batch_size,
         )
+
+    def _faithfulness(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
+        return _curve_rows(self._curves(each, group, self.steps or self.grid[0] * self.grid[1]))
+
+    def _removal(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
+        """In log-odds, which still move where a probability has rounded to 1."""
+        curves = self._curves(each, group, [SHARE])
+        red, blue = (order["log-odds"][:, 0].tolist() for order in (curves.mif, curves.lif))
+        return [
+            {"scores": {"red_lowers": float(r[1] < r[0]), "blue_raises": float(b[1] > b[0])}}
+            for r, b in zip(red, blue, strict=True)
+        ]
 
     def _sanity(self, each: list[Any], group: list[_Decoded]) -> list[dict[str, Any]]:
         alike = {

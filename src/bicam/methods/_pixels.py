@@ -38,8 +38,12 @@ def fine_grid(sides: Sequence[int]) -> Grid:
 def pixel_terms(pixels: Tensor, gradient: Tensor, grid: Grid) -> Tensor:
     """`[images, rows, cols]`, not yet blurred."""
     pixels = pixels.detach().float()
-    terms = ((pixels - pixels.mean((2, 3), keepdim=True)) * gradient).sum(1)
-    return Grid(*(Axis(side, 0.0, 1.0) for side in terms.shape[1:])).move(terms, grid)
+    return on_grid((pixels - pixels.mean((2, 3), keepdim=True)) * gradient, grid)
+
+
+def on_grid(terms: Tensor, grid: Grid) -> Tensor:
+    """Terms in the shape of the input, summed over each cell."""
+    return Grid(*(Axis(side, 0.0, 1.0) for side in terms.shape[2:])).move(terms.sum(1), grid)
 
 
 def blurred(maps: Tensor) -> Tensor:

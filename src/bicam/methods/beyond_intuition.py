@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bicam.errors import check_choice, check_count
+from bicam.errors import check_choice, check_count, check_share
 from bicam.methods._method import CLASS_TOKEN, Method
 from bicam.methods.rollout import roll_out
 from bicam.tracing import PLAIN, Attention, Flow, Plan, Site, Structure, Tracer, weight_gradient
@@ -23,7 +23,7 @@ def _from(structure: Structure, share: float) -> frozenset[Site]:
     return structure.last(structure.depth - round(structure.depth * share) + 1)
 
 
-def _head_wise(tracer: Tracer) -> Tensor:
+def _head_wise(tracer: Tracer, rivals: float) -> Tensor:
     sites = _from(tracer.structure, 1 / 3)
     trace = tracer.trace(Plan(lambda a: (a.weights(), a.value.detach()), Flow.FULL, sites))
 
@@ -37,7 +37,7 @@ def _head_wise(tracer: Tracer) -> Tensor:
             mixings.append((weights * importance).sum(1))
         return roll_out(mixings, tracer.structure)
 
-    return trace.maps(tracer.scores(trace.logits), read)
+    return trace.maps(tracer.scores(trace.logits, rivals), read)
 
 
 def _token_wise(tracer: Tracer) -> Tensor:
@@ -56,19 +56,21 @@ def _token_wise(tracer: Tracer) -> Tensor:
     return roll_out(mixings, tracer.structure)[:, None]
 
 
-def _last_gradient(tracer: Tracer, scale: float) -> Tensor:
+def _last_gradient(tracer: Tracer, scale: float, rivals: float) -> Tensor:
     """`g(A_last)[0]`. No attention lies above it, so cutting attention changes nothing."""
     structure = tracer.structure
     trace = tracer.cut(Attention.values, structure.last(1), PLAIN, tracer.inputs.pixels * scale)
     row = slice(1) if trace.narrow else structure.class_token  # The fast path starts at that row.
     values = trace.layers[0].kept
-    scores = tracer.scores(trace.logits)
+    scores = tracer.scores(trace.logits, rivals)
     return trace.maps(scores, lambda g: weight_gradient(g[0][:, :, row], values)[:, :, 0])
 
 
-def beyond_intuition(tracer: Tracer, *, variant: str = "head", steps: int = 20) -> Tensor:
-    perception = _head_wise(tracer) if variant == "head" else _token_wise(tracer)
-    along = [_last_gradient(tracer, step / (steps - 1)) for step in range(steps)]
+def beyond_intuition(
+    tracer: Tracer, *, variant: str = "head", steps: int = 20, rivals: float = 0.0
+) -> Tensor:
+    perception = _head_wise(tracer, rivals) if variant == "head" else _token_wise(tracer)
+    along = [_last_gradient(tracer, step / (steps - 1), rivals) for step in range(steps)]
     feedback = torch.stack(along).mean(0).relu().mean(2)
     return tracer.structure.sites[-1].paint(perception * feedback)
 
@@ -81,5 +83,6 @@ METHOD = Method(
     checks={
         "variant": partial(check_choice, choices=("head", "token")),
         "steps": partial(check_count, least=2),
+        "rivals": check_share,
     },
 )

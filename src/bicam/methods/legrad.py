@@ -11,11 +11,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bicam.errors import check_share
 from bicam.methods._method import CLASS_TOKEN, Method
 from bicam.tracing import Attention, Flow, Layer, Plan, Pooling, Trace, Tracer, weight_gradient
 
 
-def _positive_gradients(tracer: Tracer, logits: Tensor, layers: list[Layer]) -> Tensor:
+def _positive_gradients(
+    tracer: Tracer, logits: Tensor, layers: list[Layer], rivals: float
+) -> Tensor:
     trace = Trace(logits, layers)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
@@ -23,30 +26,30 @@ def _positive_gradients(tracer: Tracer, logits: Tensor, layers: list[Layer]) -> 
         pairs = zip(layers, pulls, strict=True)
         return trace.total(layer.site.paint(pull.relu_().mean((1, 2))) for layer, pull in pairs)
 
-    return trace.maps(tracer.scores(logits), read)
+    return trace.maps(tracer.scores(logits, rivals), read)
 
 
-def _pooling_each_layer(tracer: Tracer) -> Tensor:
+def _pooling_each_layer(tracer: Tracer, rivals: float) -> Tensor:
     blocks = [site for site in tracer.structure.sites if not site.is_pool]
     if not blocks:
         trace = tracer.trace(Plan(Attention.values, Flow.CUT))
-        return _positive_gradients(tracer, trace.logits, trace.layers)
+        return _positive_gradients(tracer, trace.logits, trace.layers, rivals)
     maps = []
     for layer in tracer.trace(Plan(sites=blocks, tokens=True)).layers:
         pooled = tracer.head(layer.result, Attention.values)
-        maps.append(_positive_gradients(tracer, pooled.logits, pooled.layers))
+        maps.append(_positive_gradients(tracer, pooled.logits, pooled.layers, rivals))
     return torch.stack(maps).sum(0)
 
 
-def legrad(tracer: Tracer) -> Tensor:
+def legrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     if tracer.structure.pooling is Pooling.ATTENTION:
-        return _pooling_each_layer(tracer)
+        return _pooling_each_layer(tracer, rivals)
     trace = tracer.trace(Plan(Attention.values, Flow.CUT, tokens=True))
 
     def own_map(layer: Layer) -> Tensor:
         assert layer.site.block is not None
         logits = tracer.head(layer.site.block.averaged(layer.result), Attention.values).logits
-        return _positive_gradients(tracer, logits, [layer])
+        return _positive_gradients(tracer, logits, [layer], rivals)
 
     return trace.total(map(own_map, trace.layers))
 
@@ -57,4 +60,5 @@ METHOD = Method(
     signed=False,
     poolings=CLASS_TOKEN | {Pooling.PATCHES, Pooling.ATTENTION},
     needs="a final norm and head that can classify the tokens of every layer",
+    checks={"rivals": check_share},
 )

@@ -6,20 +6,28 @@ B_l = I + mean_h relu(g(A) * R(A));  the map is row 0 of B_L ... B_1
 import torch
 from torch import Tensor
 
+from bicam.errors import check_share
 from bicam.methods._method import CLASS_TOKEN, Method, always
 from bicam.methods.rollout import roll_out
 from bicam.tracing import Relevance, Tracer, gradients
 
 
-def lrp(tracer: Tracer) -> Tensor:
+def lrp(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     relevance = Relevance(tracer.structure, tracer.modules)
     trace = tracer.run(relevance)
     weights, maps = [layer.output for layer in trace.layers], []
-    for score in tracer.scores(trace.logits).unbind(1):
+    for score in tracer.scores(trace.logits, rivals).unbind(1):
         pairs = zip(gradients(score.sum(), weights), relevance.relevances(score), strict=True)
         row = roll_out([(g.float() * r).relu_().mean(1) for g, r in pairs], tracer.structure)
         maps.append(trace.layers[0].site.paint(row))
     return torch.stack(maps, dim=1)
 
 
-METHOD = Method("lrp", lrp, signed=False, poolings=CLASS_TOKEN, cost_of=always(memory=8))
+METHOD = Method(
+    "lrp",
+    lrp,
+    signed=False,
+    poolings=CLASS_TOKEN,
+    cost_of=always(memory=8),
+    checks={"rivals": check_share},
+)

@@ -7,6 +7,7 @@ from bicam.tracing.passes import Flow, Layer, Pass, Plan
 from bicam.tracing.probe import structure_of
 from bicam.tracing.recording import differentiable
 from bicam.tracing.relevance import Relevance
+from bicam.tracing.residuals import Residuals
 from bicam.tracing.rules import BALANCED, HELD_NORMS, PLAIN, Rules
 from bicam.tracing.steps import Steps
 from bicam.tracing.structure import Changed, Pooling, Site, Structure
@@ -30,6 +31,7 @@ __all__ = [
     "Plan",
     "Pooling",
     "Relevance",
+    "Residuals",
     "Rules",
     "Site",
     "Steps",

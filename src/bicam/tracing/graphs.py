@@ -88,6 +88,11 @@ def takes(start: Node, tensor: Tensor) -> bool:
     return node is not None and any((node, output) in each.next_functions for each in walk(start))
 
 
+def is_residual(a: Tensor, b: Tensor) -> bool:
+    """Whether one term of a sum was computed from the other."""
+    return takes(b.grad_fn, a) or takes(a.grad_fn, b)
+
+
 def multiplies(node: Node) -> bool:
     """Whether this is a product or quotient of two things that both stem from the input."""
     is_kind = is_product(node) or operation(node) in ("Mul", "Div")

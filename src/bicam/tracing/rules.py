@@ -156,7 +156,7 @@ def _gated(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return linearised(x, value, lambda gradient: gradient * gate)
 
 
-def _both_in_graph(a: Any, b: Any) -> bool:
+def both_in_graph(a: Any, b: Any) -> bool:
     return getattr(a, "requires_grad", False) and getattr(b, "requires_grad", False)
 
 
@@ -166,7 +166,7 @@ def _product(held: set[Scale], in_head: bool, function: Any, a: Tensor, b: Any) 
     Gates and halves are for tokens. A head, which has one row per image, may well multiply two
     predictions. Its weighted sum of tokens has the plain gradient, as a matrix product has.
     """
-    if not _both_in_graph(a, b):
+    if not both_in_graph(a, b):
         return function(a, b)
     held = held if max(a.ndim, b.ndim) > 2 else held - {Scale.GATE}
     if (of_b := scale_of(b)) in held:
@@ -181,6 +181,6 @@ def _product(held: set[Scale], in_head: bool, function: Any, a: Tensor, b: Any) 
 
 def _quotient(held: set[Scale], function: Any, a: Tensor, b: Any, **kwargs: Any) -> Tensor:
     """`a / sg(b)` where `b` is a held length or spread: a norm that is written by hand."""
-    if _both_in_graph(a, b) and scale_of(b) in held - {Scale.GATE}:
+    if both_in_graph(a, b) and scale_of(b) in held - {Scale.GATE}:
         b = b.detach()
     return function(a, b, **kwargs)

@@ -1,0 +1,72 @@
+"""ResLRP's backward pass (arXiv 2609.17152), as a changed gradient: relevance is `x * g(x)`.
+
+It is AttnLRP, which adds halves at attention's two products to the balanced rules and keeps
+softmax's gradient, with one more rule for residual sums.
+"""
+
+from dataclasses import replace
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from bicam.tracing import graphs
+from bicam.tracing.attention import Attention
+from bicam.tracing.passes import Flow, Pass, Plan
+from bicam.tracing.rules import BALANCED, Rule, both_in_graph, for_all, linearised
+from bicam.tracing.structure import Structure
+
+AGREEING = 2.0
+"""The weight of a branch that has the sign of the sum. The other's is 1."""
+
+
+def _scaled(x: Tensor, factor: Tensor | float) -> Tensor:
+    """`x`, with its gradient multiplied."""
+    if not x.requires_grad:
+        return x
+    return linearised(x, x.detach(), lambda gradient: gradient * factor)
+
+
+def _matmul(function: Any, a: Tensor, b: Tensor) -> Tensor:
+    """`(sg(a) @ b + a @ sg(b)) / 2`"""
+    return _scaled(function(a, b), 0.5 if both_in_graph(a, b) else 1.0)
+
+
+def _einsum(function: Any, equation: str, *operands: Any) -> Tensor:
+    """A matrix product's rule."""
+    are_two = len(operands) == 2 and both_in_graph(*operands)
+    return _scaled(function(equation, *operands), 0.5 if are_two else 1.0)
+
+
+def _sum(function: Any, a: Tensor, b: Any, alpha: float = 1) -> Tensor:
+    """For `c = a + b`, `a` gets the share `wa a / (wa a + wb b)` of the relevance."""
+    b = b if alpha == 1 else b * alpha
+    if not (both_in_graph(a, b) and a.shape == b.shape and graphs.is_residual(a, b)):
+        return function(a, b)
+    first, second = a.detach().float(), b.detach().float()
+    total = first + second
+    wa, wb = (torch.where(x * total > 0, AGREEING, 1.0) for x in (first, second))
+    unit = (total / (wa * first + wb * second)).nan_to_num_(0.0)
+    return function(_scaled(a, wa * unit), _scaled(b, wb * unit))
+
+
+_RULES = {
+    **for_all(_matmul, "matmul", "__matmul__", "bmm"),
+    torch.einsum: _einsum,
+    **for_all(_sum, "add", "__add__"),
+}
+
+
+@final
+class Residuals(Pass):
+    def __init__(self, structure: Structure) -> None:
+        super().__init__(structure, Plan(flow=Flow.FULL, rules=BALANCED))
+
+    def rules_for(self, in_head: bool) -> dict[Any, Rule]:
+        return super().rules_for(in_head) | _RULES
+
+    def attend(self, attention: Attention) -> Tensor:
+        query, key = attention.query, attention.key
+        if query is not None and key is not None and both_in_graph(query, key):
+            attention = replace(attention, query=_scaled(query, 0.5), key=_scaled(key, 0.5))
+        return _scaled(super().attend(attention), 0.5)
