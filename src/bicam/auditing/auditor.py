@@ -1,16 +1,17 @@
 """`bicam.audit`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bicam.auditing import evidence, trials
-from bicam.auditing.evidence import Gathering, Photo, Verdicts, read_evidence
-from bicam.auditing.findings import Audit, Finding
-from bicam.auditing.patterns import patterns_of
-from bicam.auditing.ranking import ranked, suspects_among
+from bicam.auditing.evidence import Evidence, Gathering, Photo, Verdicts, read_evidence
+from bicam.auditing.findings import Audit
+from bicam.auditing.page import page_of
+from bicam.auditing.patterns import is_enough, patterns_of
+from bicam.auditing.ranking import Suspect, ranked, suspects_among
 from bicam.auditing.tokens import Space, tokens_of
 from bicam.datasets import ClassMap
 from bicam.errors import BicamError
@@ -23,6 +24,7 @@ from bicam.runs import rows_of as rows_of_tasks
 from bicam.runs.cluster import connected
 from bicam.scanning import ScanPlan, plan_scan
 from bicam.viewer import check_page
+from bicam.viewer.packing import distinct_names
 
 PAGE = "audit.html"
 _USUAL_PHOTOS = 32
@@ -61,20 +63,30 @@ def audit(
     job = Gathering(**vars(plan.job), verdicts=verdicts)
     settings = plan.settings | {"evidence_version": evidence.VERSION}
     plan = replace(plan, job=job, settings=settings, skipped=outside(folder, plan.skipped))
-    with owning(folder):
-        with connected(ray, job.model.device) if ray else nullcontext():
-            scanned = plan.run(ray, progress)
-            findings = _findings(plan, job, folder, ray, progress)
-        result = Audit(findings, scanned, folder / PAGE)
-    return result
+    names = distinct_names(plan.readout.labels)
+    with owning(folder), connected(ray, job.model.device) if ray else nullcontext():
+        scanned = plan.run(ray, progress)
+        photos, by_class = read_evidence(plan, verdicts)
+        if not photos:
+            raise BicamError(f"every image failed; {scanned.summary()['failed'][0]}")
+        findings = [
+            suspect.finding(names[suspect.pattern.target], len(by_class[suspect.pattern.target]))
+            for suspect in _suspects(plan, job, photos, by_class, ray, progress)
+        ]
+        too_small = [names[target] for target, own in by_class.items() if not is_enough(own)]
+        page_of(findings, scanned, job.model.name, plan.readout, len(too_small)).save(folder / PAGE)
+    return Audit(findings, scanned, folder / PAGE, too_small)
 
 
-def _findings(
-    plan: ScanPlan, job: Gathering, folder: Path, ray: str | None, progress: Progress | None
-) -> list[Finding]:
-    photos, by_class = read_evidence(plan, job.verdicts)
-    if not photos:
-        return []
+def _suspects(
+    plan: ScanPlan,
+    job: Gathering,
+    photos: Sequence[Photo],
+    by_class: Mapping[int, Sequence[Evidence]],
+    ray: str | None,
+    progress: Progress | None,
+) -> list[Suspect]:
+    """Tested and ranked."""
     usual = list({photo.content: photo for photo in photos}.values())[:_USUAL_PHOTOS]
     testing = trials.Testing(job, _space(job, usual))
     settings = {
@@ -85,16 +97,13 @@ def _findings(
     }
 
     def rows(name: str, tasks: list[Task]) -> list[dict[str, Any]]:
-        place = folder / "trials" / name
+        place = Path(plan.output).with_name("trials") / name
         if failed := run(place, testing, tasks, settings, ray=ray, progress=progress).failed:
             raise BicamError(f"a photo changed during the audit, so repeat it: {failed[0]}")
         return rows_of_tasks(place, tasks)
 
     patterns = [patterns_of(target, own, testing.space) for target, own in by_class.items()]
-    return [
-        suspect.finding(plan.readout.labels, len(by_class[suspect.pattern.target]))
-        for suspect in ranked(suspects_among(patterns), photos, by_class, rows)
-    ]
+    return ranked(suspects_among(patterns), photos, by_class, rows)
 
 
 def _space(job: Gathering, photos: Sequence[Photo]) -> Space:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, final
 
+import numpy as np
+
 from bicam.scanning import ScanRun
+from bicam.viewer import Report
 
 
 class Example(NamedTuple):
@@ -40,11 +43,14 @@ class Finding:
     """How many photos each of the four shares was measured on."""
     examples: tuple[Example, ...] = field(repr=False)
     """The photos that it was removed from, the best match first."""
+    masks: tuple[np.ndarray, ...] = field(repr=False, compare=False)
+    """Where it lies in each example, as a boolean square that stands for the model's input."""
     paths: tuple[str, ...] = field(repr=False)
     """All the photos that `share` counts."""
 
     @property
     def sentences(self) -> list[str]:
+        """The pasting, the share and the removal, in plain words."""
         name = f"“{self.label}”"
         pasted = "There are no photos of other classes to paste it into."
         if self.pasted is not None:
@@ -53,8 +59,8 @@ class Finding:
                 f"(random crops: {self.pasted_control:.0%})."
             )
         return [
-            f"It is evidence in {self.share:.0%} of the photos that the model calls {name}.",
             pasted,
+            f"It is evidence in {self.share:.0%} of the photos that the model calls {name}.",
             f"With it greyed out, {self.removed:.0%} of its photos are no longer {name} "
             f"(a random part: {self.removed_control:.0%}).",
         ]
@@ -68,6 +74,8 @@ class Audit:
     scan: ScanRun
     """Every photo's prediction and map."""
     page: Path
+    too_small: Sequence[str]
+    """The classes that the model gives too few photos for a search, though it gives them some."""
 
     def summary(self) -> dict[str, Any]:
         """The scan's: the accuracy, the commonest confusions and the files that failed."""
@@ -75,3 +83,6 @@ class Audit:
 
     def __repr__(self) -> str:
         return f"Audit({len(self.findings)} findings, {self.page})"
+
+    def _repr_html_(self) -> str:
+        return Report(self.page.read_text(encoding="utf-8"))._repr_html_()

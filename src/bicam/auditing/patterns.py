@@ -50,7 +50,7 @@ class Look(NamedTuple):
         return patches @ wider >= self.part
 
     def extent(self, described: Tensor) -> np.ndarray:
-        """For a photo's `[rows, cols, channels]`, its pieces of the pattern, the best as number 1."""
+        """For a photo's `[rows, cols, channels]`, the pattern's pieces. The best is number 1."""
         from scipy import ndimage
 
         cosines = described @ self.centre
@@ -74,11 +74,10 @@ class Pattern(NamedTuple):
 
 def patterns_of(target: int, evidence: Sequence[Evidence], space: Space) -> list[Pattern]:
     """The tightest first. The work grows linearly with the class."""
-    evidence = [each for each in evidence if len(each.cells)]
-    # Copies of one file match each other everywhere.
-    sample = list({each.photo.content: each for each in evidence}.values())[:_COMPARED]
-    if len(sample) < FEWEST_PHOTOS:
+    if not is_enough(evidence):
         return []
+    sample = _distinct(evidence)[:_COMPARED]
+    evidence = [each for each in evidence if len(each.cells)]
     patches = _described(sample, space)
     looks = _looks(patches)
     centres = torch.stack([look.centre for look, _ in looks]) if looks else patches[0, :0]
@@ -92,6 +91,15 @@ def patterns_of(target: int, evidence: Sequence[Evidence], space: Space) -> list
             seed = sample[photo].photo.content, int(sample[photo].cells[patch])
             patterns.append(Pattern(target, look, seed, members))
     return patterns
+
+
+def is_enough(evidence: Sequence[Evidence]) -> bool:
+    return len(_distinct(evidence)) >= FEWEST_PHOTOS
+
+
+def _distinct(evidence: Sequence[Evidence]) -> list[Evidence]:
+    """Of photos with some red. Copies of one file count once, as they match everywhere."""
+    return list({each.photo.content: each for each in evidence if len(each.cells)}.values())
 
 
 def _described(evidence: Sequence[Evidence], space: Space) -> Tensor:

@@ -12,7 +12,6 @@ from bicam.auditing.evidence import Evidence, Photo
 from bicam.auditing.findings import Example, Finding
 from bicam.auditing.patterns import Pattern
 from bicam.auditing.trials import MARGINS, Trial, unpacked
-from bicam.labels import Labels
 from bicam.runs import Task, digest
 
 
@@ -51,15 +50,16 @@ class Suspect:
         area = np.mean([unpacked(mask).mean() for mask in self.results["masks"]])
         return float(tightness * effect / (effect + 0.04) / max(area, 0.03) ** 0.06)
 
-    def finding(self, labels: Labels, photos: int) -> Finding:
+    def finding(self, label: str, photos: int) -> Finding:
         """`photos` is how many the model gives the class."""
         pattern, results = self.pattern, self.results
         called = {
             name: float(np.mean(np.greater(results[name], 0))) for name in MARGINS if results[name]
         }
-        boxes = dict(zip(self.donors, results["boxes"], strict=True))
+        boxes, masks = (dict(zip(self.donors, results[n], strict=True)) for n in ("boxes", "masks"))
+        shown = [photo for photo in pattern.members if photo in boxes]
         return Finding(
-            label=labels.short(pattern.target),
+            label=label,
             target=pattern.target,
             share=len(pattern.members) / photos,
             removed=1 - called["removed"],
@@ -69,7 +69,8 @@ class Suspect:
             tightness=pattern.look.tightness,
             suspicion=self.suspicion,
             tried={name: len(results[name]) for name in MARGINS},
-            examples=tuple(Example(p.path, tuple(boxes[p])) for p in pattern.members if p in boxes),
+            examples=tuple(Example(photo.path, tuple(boxes[photo])) for photo in shown),
+            masks=tuple(unpacked(masks[photo]) for photo in shown),
             paths=tuple(photo.path for photo in pattern.members),
         )
 

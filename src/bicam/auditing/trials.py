@@ -160,8 +160,8 @@ def _packed(mask: Tensor) -> bytes:
 
 
 def unpacked(mask: bytes) -> np.ndarray:
-    """A row's mask, as a square of zeros and ones that stands for the model's input."""
-    return np.unpackbits(np.frombuffer(mask, np.uint8)).reshape(_MASK_SIDE, _MASK_SIDE)
+    """A row's mask, as a square that stands for the model's input."""
+    return np.unpackbits(np.frombuffer(mask, np.uint8)).reshape(_MASK_SIDE, _MASK_SIDE) > 0
 
 
 def _fitted(pixels: Tensor, like: Tensor) -> Tensor:

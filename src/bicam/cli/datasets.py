@@ -34,17 +34,18 @@ from bicam.cli.output import (
 )
 from bicam.errors import BicamError, check_choice
 
+Photos = Annotated[
+    Path,
+    Argument(
+        metavar="FOLDER", help="A folder, or a CSV with the columns path and, optionally, label."
+    ),
+]
+
 
 @with_model
 def scan(
     flags: ModelFlags,
-    source: Annotated[
-        Path,
-        Argument(
-            metavar="FOLDER",
-            help="A folder, or a CSV with the columns path and, optionally, label.",
-        ),
-    ],
+    source: Photos,
     output: Annotated[Path, Option("--output", "-o", metavar="RUN", help="The run's folder.")],
     method: OneMethod = "bicam+",
     class_map: ClassMap = None,
@@ -107,14 +108,14 @@ def scan(
     if "mean_value" in summary:
         _say_values(summary)
     else:
-        _say_classes(summary)
+        say_classes(summary)
     if report and report not in written:
         say("no mistakes, so no report")
     say(f"wrote {', '.join(map(str, written))}")
     return status_after(summary["failed"])
 
 
-def _say_classes(summary: dict[str, Any]) -> None:
+def say_classes(summary: dict[str, Any]) -> None:
     if summary["labelled"]:
         say(
             f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy "

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from bicam.errors import BicamError, noting
@@ -32,6 +34,7 @@ from bicam.methods import DEFAULT, find_method
 from bicam.models import REGRESSION, Source, load
 from bicam.models.identity import mismatch
 from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
+from bicam.runs.shards import open_shard
 from bicam.scanning.sources import number_in
 from bicam.viewer import Report, view
 from bicam.viewer.packing import short_paths
@@ -68,6 +71,15 @@ class ScanRun:
     def rows(self, *columns: str) -> Iterator[dict[str, Any]]:
         """The explained images' rows, sorted by path, with these columns or with all."""
         return rows_in_order(shard_paths(self.folder, "part"), list(columns) or None)
+
+    def rows_at(self, paths: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """The whole rows that have these values of `path`, in no fixed order."""
+        wanted = pa.array(paths, pa.string())
+        for path in shard_paths(self.folder, "part"):
+            shard = open_shard(path)
+            is_wanted = pc.is_in(shard.read(["path"])["path"], wanted)
+            if pc.any(is_wanted).as_py():
+                yield from shard.read().filter(is_wanted).to_pylist()
 
     @cached_property
     def _labels(self) -> Labels:
