@@ -29,7 +29,7 @@ from speed import header, row
 
 import bicam
 
-TRAINING_PHOTOS, STRAYS = 40, 2
+TRAINING_PHOTOS, STRAYS = 60, 6
 """Of each class."""
 LEARNT = 0.15
 

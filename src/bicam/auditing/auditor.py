@@ -10,7 +10,7 @@ from bicam.auditing import evidence, trials
 from bicam.auditing.evidence import Evidence, Gathering, Photo, Verdicts, read_evidence
 from bicam.auditing.findings import Audit
 from bicam.auditing.page import page_of
-from bicam.auditing.patterns import is_enough, patterns_of
+from bicam.auditing.patterns import is_enough, patterns_by_class
 from bicam.auditing.ranking import Suspect, ranked, suspects_among
 from bicam.auditing.tokens import Space, tokens_of
 from bicam.datasets import ClassMap
@@ -102,7 +102,7 @@ def _suspects(
             raise BicamError(f"a photo changed during the audit, so repeat it: {failed[0]}")
         return rows_of_tasks(place, tasks)
 
-    patterns = [patterns_of(target, own, testing.space) for target, own in by_class.items()]
+    patterns = patterns_by_class(by_class, testing.space)
     return ranked(suspects_among(patterns), photos, by_class, rows)
 
 

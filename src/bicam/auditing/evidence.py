@@ -1,5 +1,6 @@
-"""A scan that also keeps the reddest tokens of each photo, and reading them back."""
+"""A scan that also keeps some tokens of each photo, most of them red, and reading them back."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
@@ -22,8 +23,10 @@ from bicam.tracing import Axis, Grid
 
 VERSION = 1
 """Of the column `evidence`."""
-RED_SHARE, FEWEST_CELLS, MOST_CELLS = 1 / 3, 4, 64
+RED_SHARE, MOST_RED = 1 / 3, 64
 """Many, since a mark beside an easy object is only faintly red."""
+OTHER_SHARE, MOST_OTHERS = 1 / 8, 24
+"""A frame or a backdrop spreads its evidence so thinly that none of its cells is among those."""
 MOST_CLASSES = 3
 """Of one photo, where classes do not exclude each other."""
 
@@ -62,6 +65,7 @@ class Gathering(Scanning):
                         "map": Scanning.schema.field("map").type,
                         "grid": pa.list_(pa.int32()),
                         "cells": pa.list_(pa.int32()),
+                        "red": pa.int32(),
                         "tokens": pa.binary(),
                     }
                 )
@@ -82,7 +86,7 @@ class Gathering(Scanning):
             classes = result.classes[number, : self.verdicts.most].tolist()
             evidence = [
                 {"class": index, "map": result.values[number, column].tolist()}
-                | _reddest(redness[number, column], tokens.values[number])
+                | _kept(redness[number, column], tokens.values[number])
                 for column, index in enumerate(classes)
                 if is_called[number, index] and classes.index(index) == column
             ]
@@ -96,14 +100,16 @@ def _grid_of(geometry: Geometry, cells: Sequence[int], pixels: Sequence[int]) ->
     return Grid(*(Axis(n, offset * side, extent * side / n) for n, side, offset, extent in sides))
 
 
-def _reddest(redness: Tensor, tokens: Tensor) -> dict[str, Any]:
+def _kept(redness: Tensor, tokens: Tensor) -> dict[str, Any]:
     """A token's length does not matter, so each is stored as bytes that use their whole range."""
-    count = np.clip(round(len(redness) * RED_SHARE), FEWEST_CELLS, MOST_CELLS)
-    values, cells = redness.topk(min(int(count), len(redness)))
-    cells = cells[values > 0]
+    values, reddest = redness.topk(min(math.ceil(len(redness) * RED_SHARE), MOST_RED))
+    red = reddest[values > 0].numpy()
+    shuffled = np.random.RandomState(0).permutation(len(redness))
+    others = shuffled[~np.isin(shuffled, red)]
+    cells = np.append(red, others[: min(math.ceil(len(redness) * OTHER_SHARE), MOST_OTHERS)])
     chosen = F.normalize(tokens.flatten(0, 1)[cells], p=torch.inf, dim=1)
     content = (chosen * 127).round().char().numpy().tobytes()
-    return {"grid": tokens.shape[:2], "cells": cells.tolist(), "tokens": content}
+    return {"grid": tokens.shape[:2], "cells": cells.tolist(), "red": len(red), "tokens": content}
 
 
 class Photo(NamedTuple):
@@ -124,11 +130,13 @@ class Photo(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """One photo's reddest cells for one class."""
+    """The cells that were kept of one photo, for one class."""
 
     photo: Photo
     grid: tuple[int, int]
     cells: np.ndarray
+    red: int
+    """How many of the first cells are the reddest. The rest are a sample of the others."""
     stored: bytes
 
     @property
@@ -150,7 +158,7 @@ def read_evidence(
         photos.append(Photo(content, image.key, number, image.file, row["digest"], classes))
         for each in row["evidence"]:
             cells = np.array(each["cells"], np.int64)
-            evidence = Evidence(photos[-1], tuple(each["grid"]), cells, each["tokens"])
+            evidence = Evidence(photos[-1], tuple(each["grid"]), cells, each["red"], each["tokens"])
             by_class.setdefault(each["class"], []).append(evidence)
     for found in by_class.values():
         found.sort(key=lambda evidence: evidence.photo)
@@ -159,7 +167,8 @@ def read_evidence(
 
 def _rows(plan: ScanPlan, verdicts: Verdicts) -> Iterator[tuple[dict[str, Any], list[int]]]:
     """Each row, without its maps, and the classes that the model calls in it."""
-    inner = [f"evidence.list.element.{name}" for name in ("class", "grid", "cells", "tokens")]
+    fields = "class", "grid", "cells", "red", "tokens"
+    inner = [f"evidence.list.element.{name}" for name in fields]
     for path in shard_paths(plan.output, "part"):
         shard = open_shard(path)
         rows = shard.read(["path", "content", "digest", "true_class", *inner]).to_pylist()

@@ -27,7 +27,7 @@ class Finding:
     target: int
     """The class's index."""
     share: float
-    """Of the photos that the model gives this class, those whose red evidence has the pattern."""
+    """Of the photos that the model gives this class, those in which the pattern was found."""
     removed: float
     """Of photos with the pattern, the share that lose the class when it is greyed out."""
     removed_control: float
@@ -60,7 +60,7 @@ class Finding:
             )
         return [
             pasted,
-            f"It is evidence in {self.share:.0%} of the photos that the model calls {name}.",
+            f"It was found in {self.share:.0%} of the photos that the model calls {name}.",
             f"With it greyed out, {self.removed:.0%} of its photos are no longer {name} "
             f"(a random part: {self.removed_control:.0%}).",
         ]

@@ -1,7 +1,8 @@
 """The patterns that recur in one class's red evidence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,10 @@ FEWEST_PHOTOS = 4
 """Of a class. A pattern is a patch and its matches in at least three other photos."""
 _COMPARED, _SEEDING = 160, 48
 """Patches of the first photos are compared with those of a few more, whatever the class's size."""
+_COMMON = 64
+"""How many photos, of any class, show what is common."""
 _RECURRENCE = 1 / 8
+"""The share of photos whose matches count."""
 _SHARED = 1 / 3
 """A pattern that shares more of its patches with tighter ones is another side of those."""
 # Cosines with a pattern, as shares of its tightness:
@@ -69,18 +73,41 @@ class Pattern(NamedTuple):
     seed: tuple[str, int]
     """The content of the photo, and the cell, where it was first seen."""
     members: list[Photo]
-    """The class's photos that have it in their red evidence, the best match first."""
+    """The class's photos that have it among their kept cells, the best match first."""
 
 
-def patterns_of(target: int, evidence: Sequence[Evidence], space: Space) -> list[Pattern]:
-    """The tightest first. The work grows linearly with the class."""
-    if not is_enough(evidence):
-        return []
+def patterns_by_class(
+    by_class: Mapping[int, Sequence[Evidence]], space: Space
+) -> list[list[Pattern]]:
+    """Of each class that has enough photos, the tightest first. The work grows linearly."""
+    anywhere = _distinct(sorted(chain(*by_class.values()), key=lambda each: each.photo))[:_COMMON]
+    common = _described(anywhere, space)
+    found = []
+    for target, evidence in by_class.items():
+        if is_enough(evidence):
+            is_other = [target not in each.photo.classes for each in anywhere]
+            found.append(_patterns(target, evidence, common[is_other], space))
+    return found
+
+
+def is_enough(evidence: Sequence[Evidence]) -> bool:
+    return len(_distinct(evidence)) >= FEWEST_PHOTOS
+
+
+def _distinct(evidence: Sequence[Evidence]) -> list[Evidence]:
+    """Copies of one file count once, as they match everywhere."""
+    return list({each.photo.content: each for each in evidence}.values())
+
+
+def _patterns(
+    target: int, evidence: Sequence[Evidence], elsewhere: Tensor, space: Space
+) -> list[Pattern]:
+    """`elsewhere` holds the patches of some photos of other classes."""
     sample = _distinct(evidence)[:_COMPARED]
-    evidence = [each for each in evidence if len(each.cells)]
     patches = _described(sample, space)
-    looks = _looks(patches)
-    centres = torch.stack([look.centre for look, _ in looks]) if looks else patches[0, :0]
+    if not (looks := _looks(patches, _seeds(sample, patches, elsewhere))):
+        return []
+    centres = torch.stack([look.centre for look, _ in looks])
     parts = (_described(some, space) @ centres.T for some in chunks(evidence, 256))
     cosines = torch.cat([part.amax(1) for part in parts])
     patterns = []
@@ -93,29 +120,39 @@ def patterns_of(target: int, evidence: Sequence[Evidence], space: Space) -> list
     return patterns
 
 
-def is_enough(evidence: Sequence[Evidence]) -> bool:
-    return len(_distinct(evidence)) >= FEWEST_PHOTOS
-
-
-def _distinct(evidence: Sequence[Evidence]) -> list[Evidence]:
-    """Of photos with some red. Copies of one file count once, as they match everywhere."""
-    return list({each.photo.content: each for each in evidence if len(each.cells)}.values())
-
-
 def _described(evidence: Sequence[Evidence], space: Space) -> Tensor:
-    """`[photos, patches, channels]`, with zeros where a photo has fewer red patches."""
+    """`[photos, patches, channels]`, with zeros where a photo has fewer patches."""
     each = [space.describe(one.tokens, one.grid, one.cells) for one in evidence]
     return pad_sequence(each, batch_first=True)
 
 
-def _looks(patches: Tensor) -> list[tuple[Look, tuple[int, int]]]:
-    """Each with the photo and the patch that it grew from."""
-    seeds, matches = patches[:_SEEDING], max(FEWEST_PHOTOS - 1, round(len(patches) * _RECURRENCE))
-    tightness = torch.empty(seeds.shape[:2])
-    for number, own in enumerate(seeds):
+def _seeds(sample: Sequence[Evidence], patches: Tensor, elsewhere: Tensor) -> Tensor:
+    """The tightness of the first photos' patches, or zero for one that starts no pattern.
+
+    A patch that is not red starts one only if other classes lack it, which rules out a plain sky.
+    """
+    tightness = torch.empty(patches[:_SEEDING].shape[:2])
+    for number, own in enumerate(patches[:_SEEDING]):
         best = (patches @ own.T).amax(1)
         best[number] = -1
-        tightness[number] = best.topk(matches, dim=0).values.mean(0)
+        tightness[number] = _recurring(best)
+        faint = tightness[number, sample[number].red :]
+        if len(elsewhere):
+            outside = _recurring((elsewhere @ own[sample[number].red :].T).amax(1))
+            faint[outside >= _ALIKE * faint] = 0
+        else:
+            faint.zero_()
+    return tightness
+
+
+def _recurring(best: Tensor) -> Tensor:
+    """From each patch's best cosine in each photo, `[photos, patches]`, the mean of the highest."""
+    matches = max(FEWEST_PHOTOS - 1, round(len(best) * _RECURRENCE))
+    return best.topk(min(matches, len(best)), dim=0).values.mean(0)
+
+
+def _looks(patches: Tensor, tightness: Tensor) -> list[tuple[Look, tuple[int, int]]]:
+    """Each with the photo and the patch that it grew from. `tightness` is used up."""
     looks = list[tuple[Look, tuple[int, int]]]()
     taken = torch.zeros(patches.shape[:2], dtype=torch.bool)
     for _ in range(3 * PER_CLASS):
@@ -123,7 +160,7 @@ def _looks(patches: Tensor) -> list[tuple[Look, tuple[int, int]]]:
             break
         photo, patch = divmod(int(tightness.argmax()), tightness.shape[1])
         tightest = float(tightness[photo, patch])
-        alike = (patches @ seeds[photo, patch] >= _ALIKE * tightest).float()
+        alike = (patches @ patches[photo, patch] >= _ALIKE * tightest).float()
         weights = alike / alike.sum(1, keepdim=True).clamp(min=1)  # Every photo counts the same.
         look = Look(F.normalize(weights.flatten() @ patches.flatten(0, 1), dim=0), tightest)
         parts = look.parts(patches)
