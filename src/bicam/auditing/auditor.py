@@ -99,7 +99,7 @@ def _suspects(
     def rows(name: str, tasks: list[Task]) -> list[dict[str, Any]]:
         place = Path(plan.output).with_name("trials") / name
         if failed := run(place, testing, tasks, settings, ray=ray, progress=progress).failed:
-            raise BicamError(f"a photo changed during the audit, so repeat it: {failed[0]}")
+            raise BicamError(f"a pattern could not be tested: {failed[0]}")
         return rows_of_tasks(place, tasks)
 
     patterns = patterns_by_class(by_class, testing.space)

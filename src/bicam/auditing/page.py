@@ -18,7 +18,7 @@ from bicam.viewer.page import VIEWER, Report, assemble
 MOST_FINDINGS, MOST_PHOTOS = 30, 6
 """On the page, and of each finding there. The file then stays small enough to send."""
 _CROP_SIDE, _CROP_MARGIN = 144, 1.4
-_VEIL = 0.55
+_VEIL = 0.65
 """How much of a crop's brightness is left outside the pattern."""
 
 
@@ -36,7 +36,7 @@ def page_of(
     def photos_of(number: int, finding: Finding) -> Iterator[dict[str, Any]]:
         for example, mask in zip(finding.examples[:MOST_PHOTOS], finding.masks, strict=False):
             row = rows[storable(example.path)]
-            result = _explanation(scan, row, finding.target)
+            result = _explanation(scan, row | {"path": example.path}, finding.target)
             no_contrast = np.zeros(result.values.shape[1:], np.float32)
             yield {
                 **pack_name(names[row["path"]]),

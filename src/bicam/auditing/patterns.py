@@ -27,7 +27,7 @@ _RECURRENCE = 1 / 8
 _SHARED = 1 / 3
 """A pattern that shares more of its patches with tighter ones is another side of those."""
 # Cosines with a pattern, as shares of its tightness:
-_SAME, _ALIKE, _PIECE, _PART = 0.75, 0.7, 0.6, 0.3
+_SAME, _ALIKE, _PIECE, _CORE, _PART = 0.75, 0.7, 0.6, 0.45, 0.3
 
 
 class Look(NamedTuple):
@@ -43,28 +43,28 @@ class Look(NamedTuple):
         chance = 2.5 / math.sqrt(len(self.centre))
         return min(max(_PART * self.tightness, chance), _SAME * self.tightness)
 
-    def parts(self, patches: Tensor) -> Tensor:
-        """Which of `[..., channels]` show a part of it.
+    def likeness(self, patches: Tensor) -> Tensor:
+        """The cosines of `[..., channels]` with a wider centre, which the closest of them join.
 
-        Those that are close join the centre, so that a pattern with many looks, such as the four
-        sides of a frame, is found whole.
+        So a pattern with many looks, such as the four sides of a frame, is found whole.
         """
         close = patches[patches @ self.centre >= self.part]
-        wider = F.normalize(self.centre + F.normalize(close.sum(0), dim=0), dim=0)
-        return patches @ wider >= self.part
+        return patches @ F.normalize(self.centre + F.normalize(close.sum(0), dim=0), dim=0)
 
-    def extent(self, described: Tensor) -> np.ndarray:
-        """For a photo's `[rows, cols, channels]`, the pattern's pieces. The best is number 1."""
-        from scipy import ndimage
+    def extent(self, described: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """For a photo's `[rows, cols, channels]`: all of the pattern, and its best piece's core."""
+        cosines, likeness = (described @ self.centre).numpy(), self.likeness(described).numpy()
+        best = cosines == cosines.max()
+        sure = best | (cosines >= _PIECE * self.tightness)
+        core = likeness >= max(self.part, _CORE * self.tightness)
+        return _grown(sure, likeness >= self.part), _grown(best, core)
 
-        cosines = described @ self.centre
-        sure = cosines >= min(_PIECE * self.tightness, cosines.max())
-        pieces, _ = ndimage.label((sure | self.parts(described)).numpy(), np.ones((3, 3)))
-        order = pieces[sure.numpy()][cosines[sure].argsort(descending=True).numpy()]
-        numbers = np.zeros(pieces.max() + 1, int)
-        kept = list(dict.fromkeys(order))
-        numbers[kept] = range(1, len(kept) + 1)
-        return numbers[pieces]
+
+def _grown(start: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """`start`, and the allowed cells that are joined to it by sides or corners."""
+    from scipy import ndimage
+
+    return ndimage.binary_propagation(start, np.ones((3, 3)), allowed)
 
 
 class Pattern(NamedTuple):
@@ -80,6 +80,8 @@ def patterns_by_class(
     by_class: Mapping[int, Sequence[Evidence]], space: Space
 ) -> list[list[Pattern]]:
     """Of each class that has enough photos, the tightest first. The work grows linearly."""
+    if not by_class:
+        return []
     anywhere = _distinct(sorted(chain(*by_class.values()), key=lambda each: each.photo))[:_COMMON]
     common = _described(anywhere, space)
     found = []
@@ -163,7 +165,7 @@ def _looks(patches: Tensor, tightness: Tensor) -> list[tuple[Look, tuple[int, in
         alike = (patches @ patches[photo, patch] >= _ALIKE * tightest).float()
         weights = alike / alike.sum(1, keepdim=True).clamp(min=1)  # Every photo counts the same.
         look = Look(F.normalize(weights.flatten() @ patches.flatten(0, 1), dim=0), tightest)
-        parts = look.parts(patches)
+        parts = look.likeness(patches) >= look.part
         if (parts & taken).sum() <= _SHARED * parts.sum():
             looks.append((look, (photo, patch)))
         taken |= parts

@@ -11,7 +11,7 @@ import numpy as np
 from bicam.auditing.evidence import Evidence, Photo
 from bicam.auditing.findings import Example, Finding
 from bicam.auditing.patterns import Pattern
-from bicam.auditing.trials import MARGINS, Trial, unpacked
+from bicam.auditing.trials import MARGINS, PASTINGS, REMOVALS, Trial, unpacked
 from bicam.runs import Task, digest
 
 
@@ -26,7 +26,11 @@ BRIEF, LONG = Round("brief", 4, 8, 4), Round("long", 6, 32, 24)
 _FEWEST_FINALISTS = 4
 _FEWEST_EXTRA = 6
 """Patterns that are tested besides each class's tightest."""
-_BYSTANDERS = 6
+_BYSTANDERS, _FEWEST_BYSTANDERS = 6, 3
+_HALF_EFFECT = 0.04
+"""The effect that earns half of the full credit. A weak mark matters as well as a strong one."""
+_AREA_POWER, _LEAST_AREA = 0.06, 0.03
+"""A slight preference for small patterns, as a large piece of any photo turns others."""
 
 
 @final
@@ -45,27 +49,27 @@ class Suspect:
         tightness = self.pattern.look.tightness
         if not self.results["pasted"]:
             return tightness
-        pasted, control = (_near(self.results[name]) for name in ("pasted", "pasted_control"))
+        pasted, control = (_near(self.results[name]) for name in PASTINGS)
         effect = max(pasted - control, 0)
         area = np.mean([unpacked(mask).mean() for mask in self.results["masks"]])
-        return float(tightness * effect / (effect + 0.04) / max(area, 0.03) ** 0.06)
+        credit = effect / (effect + _HALF_EFFECT)
+        return float(tightness * credit / max(area, _LEAST_AREA) ** _AREA_POWER)
 
     def finding(self, label: str, photos: int) -> Finding:
         """`photos` is how many the model gives the class."""
         pattern, results = self.pattern, self.results
-        called = {
-            name: float(np.mean(np.greater(results[name], 0))) for name in MARGINS if results[name]
-        }
+        lost = {name: _share([margin <= 0 for margin in results[name]]) for name in REMOVALS}
+        won = {n: _share([margin > 0 for margin in results[n]]) for n in PASTINGS if results[n]}
         boxes, masks = (dict(zip(self.donors, results[n], strict=True)) for n in ("boxes", "masks"))
         shown = [photo for photo in pattern.members if photo in boxes]
         return Finding(
             label=label,
             target=pattern.target,
             share=len(pattern.members) / photos,
-            removed=1 - called["removed"],
-            removed_control=1 - called["removed_control"],
-            pasted=called.get("pasted"),
-            pasted_control=called.get("pasted_control"),
+            removed=lost["removed"],
+            removed_control=lost["removed_control"],
+            pasted=won.get("pasted"),
+            pasted_control=won.get("pasted_control"),
             tightness=pattern.look.tightness,
             suspicion=self.suspicion,
             tried={name: len(results[name]) for name in MARGINS},
@@ -73,6 +77,10 @@ class Suspect:
             masks=tuple(unpacked(masks[photo]) for photo in shown),
             paths=tuple(photo.path for photo in pattern.members),
         )
+
+
+def _share(outcomes: Sequence[bool]) -> float:
+    return sum(outcomes) / len(outcomes)
 
 
 def _near(margins: Sequence[float]) -> float:
@@ -94,17 +102,18 @@ def ranked(
     evidence: Mapping[int, Sequence[Evidence]],
     run: Callable[[str, list[Task]], list[dict[str, Any]]],
 ) -> list[Suspect]:
-    """`run` gives the rows of a round's tasks. Those that had the long trial come first."""
+    """`run` gives the rows of a round's tasks."""
 
-    def tried(some: Sequence[Suspect], stage: Round) -> list[Suspect]:
+    def after(some: Sequence[Suspect], stage: Round) -> list[Suspect]:
+        """All suspects, the most suspicious first, once these have had this trial."""
         tasks = [_task(one, stage, photos, evidence[one.pattern.target]) for one in some]
         for suspect, row in zip(some, run(stage.name, tasks) if tasks else [], strict=True):
             for name in (*MARGINS, "boxes", "masks"):
                 suspect.results.setdefault(name, []).extend(row[name])
-        return sorted(some, key=lambda suspect: -suspect.suspicion)
+        return sorted(suspects, key=lambda suspect: -suspect.suspicion)
 
-    first, count = tried(suspects, BRIEF), max(_FEWEST_FINALISTS, len(suspects) // 10)
-    return tried(first[:count], LONG) + first[count:]
+    finalists = after(suspects, BRIEF)[: max(_FEWEST_FINALISTS, len(suspects) // 10)]
+    return after(finalists, LONG)
 
 
 def _task(
@@ -125,7 +134,7 @@ def _task(
     hosts = list(islice(others, done, done + stage.hosts))
     lacking = (each.photo for each in evidence if each.photo not in members)
     bystanders = list(islice(lacking, min(_BYSTANDERS, stage.controls)))
-    if len(bystanders) < 3:
+    if len(bystanders) < _FEWEST_BYSTANDERS:
         bystanders = hosts[::-1][:_BYSTANDERS]
 
     groups = donors, earlier, hosts, bystanders

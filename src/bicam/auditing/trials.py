@@ -16,6 +16,7 @@ from bicam.auditing.evidence import Gathering
 from bicam.auditing.patterns import Look
 from bicam.auditing.tokens import Space, tokens_of
 from bicam.batching import in_batches
+from bicam.errors import NotFiniteError
 from bicam.explanation.occluding import Occluder, Occlusion
 from bicam.images import Batch, Geometry, Prepared, prepare
 from bicam.models import Model
@@ -24,7 +25,8 @@ from bicam.tracing import Grid
 
 VERSION = 1
 """Of the columns, and of the recipe that fills them."""
-MARGINS = ("removed", "removed_control", "pasted", "pasted_control")
+REMOVALS, PASTINGS = ("removed", "removed_control"), ("pasted", "pasted_control")
+MARGINS = (*REMOVALS, *PASTINGS)
 _MASK_SIDE = 56
 T = TypeVar("T")
 Corners = tuple[int, int, int, int]
@@ -124,9 +126,11 @@ class Testing(Job):
         tokens, cutouts = tokens_of(self.model, batch.inputs), []
         for values, item in zip(tokens.values, batch.items, strict=True):
             described = self.space.describe(values.flatten(0, 1), tokens.grid.shape)
-            cells = look.extent(described.view(values.shape))
-            pieces = _as_pixels(cells, tokens.grid, item.input.shape[1:])
-            cutouts.append(_Cutout(item.input, pieces > 0, _corners(pieces == 1, item.geometry)))
+            whole, core = (
+                _as_pixels(cells, tokens.grid, item.input.shape[1:])
+                for cells in look.extent(described.view(values.shape))
+            )
+            cutouts.append(_Cutout(item.input, whole, _corners(core, item.geometry)))
         return cutouts
 
     def _removed(self, batch: Batch, masks: dict[int, Tensor], random: Random) -> Tensor:
@@ -142,7 +146,10 @@ class Testing(Job):
 
     def _margins(self, batches: Iterable[Tensor], trial: Trial) -> list[float]:
         each = (self.scan.verdicts.margins(columns)[:, trial.target] for columns in batches)
-        return [margin for some in each for margin in some.tolist()]
+        margins = [margin for some in each for margin in some.tolist()]
+        if not np.isfinite(margins).all():
+            raise NotFiniteError("the output holds NaN or infinity: try float32 or bfloat16")
+        return margins
 
     def _each_batch(
         self, work: Callable[[Batch], T], photos: Sequence[tuple[int, Prepared]]

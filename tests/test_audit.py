@@ -1,0 +1,360 @@
+"""`bicam.audit` and its command, on a tiny model that has learnt a mark."""
+
+import copy
+import json
+import os
+import shutil
+from pathlib import Path
+
+import marked
+import numpy as np
+import pandas as pd
+import pytest
+import scored
+import torch
+import torch.nn.functional as F
+import zoo
+from conftest import noise_photo
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+from test_prompts import saved
+from zoo import assert_same
+
+import bicam
+from bicam.auditing.evidence import Evidence, Photo, Verdicts
+from bicam.auditing.patterns import patterns_by_class
+from bicam.auditing.tokens import Space, tokens_during, tokens_of
+from bicam.auditing.trials import _corners
+from bicam.images import Geometry, Inputs
+from bicam.images.geometry import Box
+from bicam.models import Readout
+from bicam.runs.cluster import LOCAL, connected
+
+
+@pytest.fixture(scope="module")
+def audited(tmp_path_factory):
+    """The photos' folder, each file's box, and their audit."""
+    root = tmp_path_factory.mktemp("audit")
+    boxes = marked.save_photos(root / "photos", 8)
+    return root / "photos", boxes, bicam.audit(marked.model(), root / "photos", root / "audit")
+
+
+def covered(mark, box):
+    """The share of the mark that lies in the box."""
+    sides = np.minimum(mark[2:], box[2:]) - np.maximum(mark[:2], box[:2])
+    return sides.clip(min=0).prod() / marked.MARK**2
+
+
+def figures(result):
+    return [(f.label, f.share, f.removed, f.pasted, f.pasted_control) for f in result.findings]
+
+
+def counting(model):
+    """A list that gets the size of each of the model's passes."""
+    sizes = []
+    model.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return sizes
+
+
+def test_a_mark_at_a_random_place_is_the_first_finding(audited):
+    _, boxes, result = audited
+    first = result.findings[0]
+    assert (first.label, first.share) == ("marked", 1)
+    assert first.pasted > 0.9 > 0.1 > first.pasted_control
+    assert first.removed > first.removed_control
+    assert sorted(first.paths) == sorted(path for path, box in boxes.items() if box)
+    for path, box in first.examples:
+        assert covered(boxes[path], box) > 0.6
+        assert max(box[2] - box[0], box[3] - box[1]) <= 2 * marked.MARK
+    suspicions = [finding.suspicion for finding in result.findings]
+    assert suspicions == sorted(suspicions, reverse=True)
+    assert {finding.label for finding in result.findings} == set(marked.NAMES)
+    assert result.summary()["accuracy"] == 1
+
+
+def test_the_trials_are_what_the_plain_model_gives(audited):
+    folder, _, result = audited
+    net, inputs = marked.network(), {}
+    for path in folder.glob("*/*"):
+        inputs[str(path)] = marked.PREPROCESS.input(Image.open(path))
+
+    def cutouts(finding):
+        patches = F.adaptive_avg_pool2d(torch.tensor(np.array(finding.masks)).float(), 6)
+        photos = torch.stack([inputs[example.path] for example in finding.examples])
+        return photos, F.interpolate(patches[:, None], 48) > 0.5
+
+    for finding in result.findings:
+        donors, masks = cutouts(finding)
+        lost = net(donors * ~masks).argmax(1) != finding.target
+        assert finding.removed == pytest.approx(lost.float().mean())
+        assert finding.tried["removed"] == len(donors)
+
+    # Each pasting is one of those that the pattern's cut-outs and the other photos allow.
+    finding = result.findings[0]
+    donors, masks = cutouts(finding)
+    hosts = [pixels for path, pixels in inputs.items() if Path(path).parent.name != "marked"]
+    logits = torch.cat([net(torch.where(masks, donors, host)) for host in hosts]).detach()
+    possible = (logits[:, 2] - logits[:, :2].amax(1)).numpy()
+    trials = pd.read_parquet(result.page.parent / "trials" / "long").set_index("key")
+    for margin in trials.pasted["2.0"]:
+        assert np.abs(possible - margin).min() < 1e-4
+    assert finding.tried["pasted"] == len(hosts)
+
+
+def test_its_scan_is_the_plain_scan(audited, tmp_path):
+    folder, _, result = audited
+    plain = bicam.scan(marked.model(), folder, tmp_path)
+    for ours, theirs in zip(result.scan.rows(), plain.rows(), strict=True):
+        for name in theirs.keys() - {"digest", "stamp"}:
+            assert ours[name] == theirs[name]
+
+
+def test_it_needs_no_labels_and_boxes_are_in_the_upright_photo(audited, tmp_path):
+    _, boxes, _ = audited
+    exif, upright = Image.Exif(), {}
+    exif[ExifTags.Base.Orientation] = 6
+    for number, path in enumerate(boxes):
+        turned = Image.open(path).transpose(Image.Transpose.ROTATE_90)
+        turned.save(file := tmp_path / os.fsdecode(b"\xff%d.png" % number), exif=exif)
+        upright[str(file)] = boxes[path]
+    blind = bicam.audit(marked.model(), tmp_path, tmp_path / "audit")
+    assert blind.summary()["accuracy"] is None
+    assert (blind.findings[0].label, blind.findings[0].share) == ("marked", 1)
+    assert all(covered(upright[path], box) > 0.6 for path, box in blind.findings[0].examples)
+    assert not bicam.audit(marked.model(), tmp_path, tmp_path / "audit").scan.skipped
+
+
+def test_a_repeated_audit_gives_what_a_fresh_one_would(audited, tmp_path):
+    folder = shutil.copytree(audited[0], tmp_path / "photos")
+    model = copy.deepcopy(marked.model())
+    sizes = counting(model)
+
+    def stop_in_the_trials(done, total):
+        if total != 24 and done == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        bicam.audit(model, folder, tmp_path / "audit", progress=stop_in_the_trials)
+    done = []
+    resumed = bicam.audit(model, folder, tmp_path / "audit", progress=lambda n, _: done.append(n))
+    assert (resumed.scan.reused, done[0]) == (24, 3)
+    assert figures(resumed) == figures(audited[2])
+
+    sizes.clear()
+    moved = bicam.audit(model, folder.rename(tmp_path / "moved"), tmp_path / "audit")
+    assert sum(sizes) <= 24 + 4  # What is usual, and who the model is.
+    assert figures(moved) == figures(resumed)
+    assert all(Path(example.path).exists() for example in moved.findings[0].examples)
+
+    for seed, path in enumerate(moved.findings[0].paths[:2], 50):
+        marked.photo(1, seed)[0].save(path)
+    again, fresh = (bicam.audit(model, tmp_path / "moved", tmp_path / n) for n in ("audit", "new"))
+    assert again.scan.reused == 22
+    assert figures(again) == figures(fresh)
+    assert len(again.findings[0].paths) == 6
+
+
+def test_ray_gives_the_same_findings(audited, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    folder, _, here = audited
+    with connected(LOCAL, num_cpus=1):
+        there = bicam.audit(marked.model(), folder, tmp_path, ray=LOCAL)
+    assert figures(there) == figures(here)
+    assert there.findings[0].examples == here.findings[0].examples
+
+
+class Marked(torch.nn.Module):
+    """The marked model's logits, through `function`."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.net, self.function = marked.network(), function
+
+    def forward(self, pixels, **inputs):
+        return self.function(self.net(pixels), **inputs)
+
+
+def log_odds(z):
+    return z[:, 2:] - z[:, :2].logsumexp(1, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "target"),
+    [
+        (log_odds, {}, 1),
+        (lambda z: log_odds(z).sigmoid(), {"labels": ["marked"]}, 1),
+        (lambda z: {"kind": z.softmax(1), "other": z}, {"output": "kind"}, 2),
+        # The mark's class is never the best.
+        (lambda z: torch.cat([z[:, :1] + 50, log_odds(z)], 1), {"task": "multi-label"}, 1),
+    ],
+    ids=["one logit", "one sigmoid", "a key", "multi-label"],
+)
+def test_every_readout_with_classes(function, options, target, audited, tmp_path):
+    folder, boxes, _ = audited
+    model = bicam.load(Marked(function), preprocess=marked.PREPROCESS, **options)
+    findings = bicam.audit(model, folder, tmp_path, truth=False).findings
+    first = next(finding for finding in findings if finding.target == target)
+    assert first.pasted > 0.8
+    assert all(covered(boxes[path], box) > 0.5 for path, box in first.examples)
+    # Every photo has the multi-label model's first class, so there is nowhere to paste it.
+    assert any(finding.pasted is None for finding in findings) == ("task" in options)
+
+
+def test_each_photo_keeps_its_own_inputs(audited, tmp_path):
+    """Photos whose row vetoes the mark's class can never be turned into it."""
+    photos, boxes = zip(*((Image.open(path), box) for path, box in audited[1].items()), strict=True)
+    veto = torch.tensor([[0.0, 0.0, 0.0 if box else -99.0] for box in boxes])
+    model = bicam.load(Marked(lambda z, veto: z + veto), preprocess=marked.PREPROCESS)
+    findings = bicam.audit(model, photos, tmp_path, inputs={"veto": veto}).findings
+    first = next(finding for finding in findings if finding.target == 2)
+    assert (first.share, first.pasted) == (1, 0)
+    assert all(covered(boxes[int(path[1:])], box) > 0.5 for path, box in first.examples)
+
+
+def test_prompts_are_classes_however_low_they_score(tmp_path):
+    saved("Siglip", tmp_path / "siglip")
+    model = bicam.load(tmp_path / "siglip", prompts=["a cat", "a dog"])
+    photos = [noise_photo(seed) for seed in range(10)]
+    logits = model.predict(photos)
+    result = bicam.audit(model, photos, tmp_path / "audit")
+    assert result.findings
+    for finding in result.findings:
+        assert finding.label == model.prompts[finding.target]
+        for path in finding.paths:
+            own = logits[int(path[1:])]
+            assert own.argmax() == finding.target or own[finding.target] > 0
+    with pytest.raises(bicam.BicamError, match="at least two classes"):
+        bicam.audit(bicam.load(tmp_path / "siglip", prompts=["a cat"]), photos, tmp_path / "one")
+
+
+def test_photos_of_many_shapes_on_a_windowed_model(tmp_path):
+    net = zoo.lively(zoo.torchvision_swin())
+    model = bicam.load(net, preprocess=bicam.Preprocess(40), output=lambda z: z[:, :2])
+    sizes = [(60, 40), (40, 60)] * 4
+    result = bicam.audit(model, [noise_photo(*both) for both in enumerate(sizes)], tmp_path)
+    examples = [example for finding in result.findings for example in finding.examples]
+    assert len({sizes[int(path[1:])] for path, _ in examples}) == 2
+    for path, (left, top, right, bottom) in examples:
+        width, height = sizes[int(path[1:])]
+        assert 0 <= left < right <= width
+        assert 0 <= top < bottom <= height
+
+
+@pytest.mark.parametrize("family", ["timm-vit", "timm-siglip", "timm-swin", "hf-dinov2-sdpa"])
+def test_the_tokens_are_the_middle_blocks(family):
+    net, pixels = zoo.build(family)
+    blocks = [m for m in net.modules() if hasattr(m, "norm1") and hasattr(m, "norm2")]
+    outputs = []
+    with blocks[(len(blocks) - 1) // 2].register_forward_hook(
+        lambda *call: outputs.append(call[2])
+    ):
+        net(pixels)
+    model, inputs = bicam.load(net), Inputs(pixels)
+    _, beside_a_map = tokens_during(lambda: bicam.explain(model, pixels), model, inputs)
+    for tokens in (beside_a_map, tokens_of(model, inputs)):
+        patches = outputs[0].flatten(1, -2)[:, -tokens.grid.size :]
+        assert_same(tokens.values.flatten(1, 2), F.normalize(patches, dim=-1).detach())
+
+
+def evidence_of(tokens, target, red):
+    """For photos that are a row of these tokens each, of which the first are `red`."""
+    stored = (F.normalize(tokens, p=torch.inf, dim=2) * 127).round().char().numpy()
+    return [
+        Evidence(
+            Photo(f"{n} {target}", f"#{n} {target}", n, None, "", frozenset({target})),
+            (1, len(own)),
+            np.arange(len(own)),
+            red,
+            own.tobytes(),
+        )
+        for n, own in enumerate(stored)
+    ]
+
+
+@given(st.integers(0, 999), st.integers(4, 9), st.sampled_from(["red", "faint", "common"]))
+def test_a_pattern_is_found_wherever_it_lies_unless_it_is_faint_and_common(seed, count, kind):
+    random = torch.Generator().manual_seed(seed)
+    tokens, mark = torch.randn(2, 12, 6, 96, generator=random), torch.randn(96, generator=random)
+    places = torch.randint(3, (count,), generator=random) + (0 if kind == "red" else 3)
+    tokens[0, range(count), places] += 3 * mark
+    if kind != "faint":
+        tokens[1, :, 0] += 3 * mark
+    by_class = {target: evidence_of(own, target, 3) for target, own in enumerate(tokens)}
+    patterns, _ = patterns_by_class(by_class, Space(torch.zeros(1, 6, 96), torch.eye(96)))
+    if kind == "common":
+        assert all(pattern.look.tightness < 0.5 for pattern in patterns)
+        return
+    assert sorted(photo.number for photo in patterns[0].members) == list(range(count))
+    unit = F.normalize(tokens[0], dim=2)
+    plain = max(
+        np.mean(sorted((unit[j] @ patch).max() for j in range(12) if j != i)[-3:])
+        for i in range(12)
+        for patch in unit[i]
+    )
+    assert patterns[0].look.tightness == pytest.approx(plain, abs=0.01)
+
+
+@given(st.lists(st.integers(-9, 9), min_size=2, max_size=5, unique=True), st.booleans())
+def test_a_margin_is_above_zero_for_the_classes_that_the_model_gives(logits, independent):
+    columns = torch.tensor([logits]).float()
+    readout = Readout.of(len(logits), "multi-label" if independent else None, None)
+    assert torch.equal(Verdicts(readout, False).margins(columns) > 0, readout.predicted(columns))
+    best = columns == max(logits)
+    assert torch.equal(
+        Verdicts(readout, True).margins(columns) > 0, readout.predicted(columns) | best
+    )
+
+
+@given(st.integers(0, 7), st.integers(0, 7), st.integers(-30, 10), st.integers(1, 40))
+def test_a_box_stays_in_its_photo_although_the_view_is_padded(row, col, start, side):
+    mask = torch.zeros(8, 8, dtype=torch.bool)
+    mask[row, col] = True
+    left, top, right, bottom = _corners(mask, Geometry((side, 50), Box(start, 10, 80, 32)))
+    assert (left, right) == (10 + 4 * col, 14 + 4 * col)
+    assert 0 <= top < bottom <= side
+    if 0 <= start + 10 * row <= side - 10:
+        assert (top, bottom) == (start + 10 * row, start + 10 * row + 10)
+
+
+def test_copies_of_one_photo_are_no_pattern(tmp_path):
+    result = bicam.audit(marked.model(), [marked.photo(2, 0)[0]] * 6, tmp_path)
+    assert (result.findings, result.too_small) == ([], ["marked"])
+
+
+def test_a_model_that_gives_no_photo_a_class_has_no_findings(tmp_path):
+    model = scored.loaded(scored.Then(lambda z: z - 99), task="multi-label")
+    assert not bicam.audit(model, [noise_photo(n) for n in range(5)], tmp_path).findings
+
+
+def test_what_is_refused_costs_nothing(audited, tmp_path):
+    folder, model = audited[0], marked.model()
+    with pytest.raises(bicam.BicamError, match="an audit needs classes"):
+        bicam.audit(scored.regression(), folder, tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    bicam.scan(model, folder, tmp_path / "run")
+    with pytest.raises(bicam.BicamError, match="another kind of run"):
+        bicam.audit(model, folder, tmp_path / "run")
+    (tmp_path / "audit.html").write_text("mine")
+    with pytest.raises(bicam.BicamError, match="no report that bicam wrote"):
+        bicam.audit(model, folder, tmp_path)
+    assert (tmp_path / "audit.html").read_text() == "mine"
+    (tmp_path / "broken.png").touch()
+    with pytest.raises(bicam.BicamError, match=r"every image failed.*broken\.png"):
+        bicam.audit(model, [tmp_path / "broken.png"], tmp_path / "none")
+
+
+def test_the_command(audited, command, tmp_path):
+    shutil.copytree(audited[0], "photos")
+    Path("photos/cold/broken.png").touch()
+    status, printed, errors = command("audit", "photos", "-o", "audit", model="marked:model")
+    first = audited[2].findings[0]
+    assert (status, "broken.png" in errors) == (1, True)
+    assert f"1. marked\n     Pasted into other photos, it turns {first.pasted:.0%}" in printed
+    assert "accuracy 100.0%" in printed
+    assert Path("audit/audit.html").exists()
+
+    _, printed, _ = command("audit", "photos", "-o", "audit", "--json", model="marked:model")
+    content = json.loads(printed)
+    assert (content["reused"], content["findings"][0]["pasted"]) == (24, first.pasted)
+    assert content["findings"][0]["examples"][0]["box"] == list(first.examples[0].box)
