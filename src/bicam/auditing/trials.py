@@ -96,14 +96,27 @@ class Testing(Job):
     def _row(self, trial: Trial, photos: dict[int, Prepared]) -> dict[str, Any]:
         random = Random(0)
         givers = [(number, photos[number]) for number in trial.donors + trial.lenders]
-        batches = self._each_batch(lambda batch: self._cut_out(batch, trial.look), givers)
-        cutouts = list(chain.from_iterable(batches))
+        found = self._each_batch(lambda batch: self._cut_out(batch, trial.look), givers)
+        cutouts = list(chain.from_iterable(found))
         masks = {number: cut.mask for number, cut in zip(trial.donors, cutouts, strict=False)}
-        batches = self._each_batch(
+        columns = self._each_batch(
             lambda batch: self._removed(batch, masks, random), givers[: len(masks)]
         )
-        removed = self._margins(batches, trial)
+        removed = self._margins(columns, trial)
+        pasted = self._margins(self._pasted(trial, photos, cutouts, random), trial)
+        return {
+            "removed": removed[0::2],
+            "removed_control": removed[1::2],
+            "pasted": pasted[: len(trial.hosts)],
+            "pasted_control": pasted[len(trial.hosts) :],
+            "boxes": [cut.box for cut in cutouts[: len(masks)]],
+            "masks": [_packed(mask) for mask in masks.values()],
+        }
 
+    def _pasted(
+        self, trial: Trial, photos: dict[int, Prepared], cutouts: list[_Cutout], random: Random
+    ) -> Iterator[Tensor]:
+        """The columns of each host with the pattern, and then of the first with random crops."""
         donated = list(islice(cycle(cutouts), len(trial.hosts)))
         crops = [
             cut._replace(pixels=_rolled(_fitted(photos[number].input, cut.pixels), random))
@@ -111,16 +124,7 @@ class Testing(Job):
         ]
         pairs = [*zip(trial.hosts, donated, strict=True), *zip(trial.hosts, crops, strict=False)]
         changed = [(n, photos[n]._replace(input=cut.over(photos[n].input))) for n, cut in pairs]
-        batches = self._each_batch(lambda batch: self.model.infer(batch.inputs).columns, changed)
-        pasted = self._margins(batches, trial)
-        return {
-            "removed": removed[0::2],
-            "removed_control": removed[1::2],
-            "pasted": pasted[: len(donated)],
-            "pasted_control": pasted[len(donated) :],
-            "boxes": [cut.box for cut in cutouts[: len(masks)]],
-            "masks": [_packed(mask) for mask in masks.values()],
-        }
+        return self._each_batch(lambda batch: self.model.infer(batch.inputs).columns, changed)
 
     def _cut_out(self, batch: Batch, look: Look) -> list[_Cutout]:
         tokens, cutouts = tokens_of(self.model, batch.inputs), []
