@@ -48,9 +48,11 @@ BASELINES = (
     "attention",
     "rollout",
     "cdam",
+    "gradcam",
     "legrad",
     "agcam",
     "libragrad",
+    "reslrp",
     "lrp",
 )
 
