@@ -153,10 +153,12 @@ def agcam(model, image, target):
 
 
 class HandViT:
-    """A timm ViT on one image. `attend` is "full", "values" or "cut"."""
+    """A timm ViT on one image. `attend` is "full", "values", "cut" or "thorough"."""
 
     def __init__(self, model, image, attend="full", balanced=False):
         self.model, self.balanced, self.biases, self.layers = model, balanced, [], []
+        self.true_norm = 0.3 if attend == "thorough" else 0
+        true_weights = {"full": 1, "thorough": 0.25}.get(attend, 0)
         x = model._pos_embed(model.patch_embed(image[None]))[0]
         for block in model.blocks:
             n = SimpleNamespace(block=block, x=x, normed=self.norm(block.norm1, x))
@@ -164,7 +166,7 @@ class HandViT:
             n.Q, n.K, n.V = n.qkv.view(len(x), 3, block.attn.num_heads, -1).permute(1, 2, 0, 3)
             n.S = n.Q @ n.K.mT * block.attn.scale
             n.A = n.S.softmax(-1)
-            n.O = (n.A if attend == "full" else n.A.detach()) @ n.V
+            n.O = (true_weights * n.A + (1 - true_weights) * n.A.detach()) @ n.V
             n.O = n.O.detach().requires_grad_() if attend == "cut" else n.O
             n.merged = n.O.transpose(0, 1).flatten(1)
             n.branch = self.linear(block.attn.proj, n.merged)
@@ -177,7 +179,10 @@ class HandViT:
             n.mlp = self.linear(block.mlp.fc2, n.hidden)
             x = n.result = n.middle + n.mlp
             self.layers.append(n)
-        self.feature = self.norm(model.norm, x)[0]
+        if model.global_pool == "avg":
+            self.feature = self.norm(model.fc_norm, x[1:].mean(0))
+        else:
+            self.feature = self.norm(model.norm, x)[0]
         self.logits = model.head(self.feature)
 
     def linear(self, module, x):
@@ -185,10 +190,9 @@ class HandViT:
         return self.biases[-1][1]
 
     def norm(self, module, x):
-        function = held_layer_norm if self.balanced else LAYER_NORM
-        self.biases.append(
-            (module.bias, function(x, x.shape[-1:], module.weight, module.bias, module.eps))
-        )
+        arguments = x, x.shape[-1:], module.weight, module.bias, module.eps
+        held, true = held_layer_norm(*arguments), LAYER_NORM(*arguments)
+        self.biases.append((module.bias, held.lerp(true, self.true_norm if self.balanced else 1)))
         return self.biases[-1][1]
 
 

@@ -82,44 +82,76 @@ def test_the_balanced_rules_are_complete_on_gated_and_quick_activations(family):
 
 
 def plain_plus_terms(module, image, target, attend):
+    """The attention's sum, and by layer each token's term and length."""
     run = plain.HandViT(module, image, attend, balanced=True)
     others = torch.cat([run.logits[:target], run.logits[target + 1 :]])
-    score, attended, tokens = run.logits[target] - 0.7 * others.logsumexp(0), 0, 0
+    score, attended = run.logits[target] - 0.7 * others.logsumexp(0), 0
     for n in run.layers[1:]:
-        alpha = (n.S[:, 0] / 2).softmax(-1)
-        centred = n.V - 0.5 * (alpha[..., None] * n.V).sum(1, keepdim=True)
-        attended += (alpha * (centred * plain.grad(score, n.O)[:, :1]).sum(-1)).sum(0)
-        tokens += (n.x * plain.grad(score, n.x)).sum(1)
-    return torch.stack([plain.on_grid(attended, image), plain.on_grid(tokens, image)])
+        alpha, gradient = (n.S / 2).softmax(-1), plain.grad(score, n.O)
+        for i in range(len(n.x) if module.global_pool == "avg" else 1):
+            centred = n.V - 0.5 * (alpha[:, i, :, None] * n.V).sum(1, keepdim=True)
+            attended += (alpha[:, i] * (centred * gradient[:, i, None]).sum(-1)).sum(0)
+    tokens = [(n.result * plain.grad(score, n.result)).sum(1) for n in run.layers]
+    lengths = [n.result.norm(dim=1) for n in run.layers]
+    by_layer = (torch.stack([plain.on_grid(v, image) for v in each]) for each in (tokens, lengths))
+    return plain.on_grid(attended, image), *by_layer
+
+
+def smoothed(raw, *taps):
+    taps = torch.tensor(taps) / sum(taps)
+    padded = F.pad(raw[None, None], (1,) * 4, "replicate")
+    return F.conv2d(padded, taps.outer(taps)[None, None])[0, 0]
 
 
 def test_bicam_plus_is_the_default_and_matches_its_formula():
     module, inputs = zoo.build()
     result = bicam.explain(module, inputs, classes="all")
     assert (result.method, result.fast_path) == ("bicam+", True)
-    taps = torch.tensor([1.0, 6, 1]) / 8
     for target in range(zoo.CLASSES):
-        raw = F.pad(
-            plain_plus_terms(module, inputs[1], target, "cut")[None, :1], (1,) * 4, "replicate"
-        )
-        assert_same(result.values[1, target], F.conv2d(raw, taps.outer(taps)[None, None])[0, 0])
+        attended, *_ = plain_plus_terms(module, inputs[1], target, "cut")
+        assert_same(result.values[1, target], smoothed(attended, 1, 6, 1))
 
 
-def test_thorough_bicam_plus_matches_its_formula():
-    module, inputs = zoo.build()
-    views, rows, cols = [], torch.arange(32), torch.arange(48)
-    for down, across in ((0, 0), (-3, -3), (3, 0), (0, 3)):
-        shifted = inputs[0][:, (rows - down).clamp(0, 31)][:, :, (cols - across).clamp(0, 47)]
-        terms = plain_plus_terms(module, shifted, 4, "values")
-        back = torch.tensor([[[1, 0, 2 * across / 48], [0, 1, 2 * down / 32]]])
-        where = F.affine_grid(back, [1, 2, 4, 6], align_corners=False)
-        views.append(
-            F.grid_sample(terms[None], where, padding_mode="border", align_corners=False)[0]
-        )
-    attended, tokens = sum(views) / 4
-    tokens = tokens.sign() * tokens.abs().clamp(max=tokens.abs().quantile(0.9))
-    expected = (attended + tokens * attended.abs().sum() / tokens.abs().sum()) / 2
-    assert_same(bicam.explain(module, inputs, target=4, thorough=True).values[0, 0], expected)
+def test_pooled_patches_add_their_own_terms():
+    module, inputs = zoo.build("timm-vit-mean")
+    attended, tokens, _ = plain_plus_terms(module, inputs[1], 4, "cut")
+    for direct, weight in ((True, 2), (False, 0)):
+        result = bicam.explain(module, inputs, target=4, direct=direct)
+        assert_same(result.values[1, 0], smoothed(attended + weight * tokens[1:].mean(0), 1, 6, 1))
+
+
+@pytest.mark.parametrize("family", ["timm-vit", "timm-vit-mean"])
+def test_thorough_bicam_plus_matches_its_formula(family):
+    module, inputs = zoo.build(family)
+    module.pos_embed.data[0, 9] += 100 * torch.randn(module.embed_dim)  # A scratch token.
+    attended, tokens, lengths = plain_plus_terms(module, inputs[1], 4, "thorough")
+    relative = torch.stack([each / each.median() for each in lengths]).amax(0)
+    assert (relative > 2.5).nonzero().tolist() == [[1, 2]]
+    trust = (2.5 / relative).clamp(max=1) ** 2
+    attended, tokens = attended * trust, tokens.mean(0) * trust
+    tokens = tokens.sign() * tokens.abs().clamp(max=tokens.abs().quantile(0.95))
+    expected = (attended + 2 * tokens * attended.abs().sum() / tokens.abs().sum()) / 3
+    result = bicam.explain(module, inputs, target=4, thorough=True)
+    assert_same(result.values[1, 0], smoothed(expected, 1, 8, 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "size", "channels"),
+    [(F.layer_norm, (6,), 6), (F.rms_norm, (6,), 6), (F.group_norm, 2, 4)],
+)
+def test_a_share_of_a_spreads_gradient_mixes_the_held_and_the_true_one(function, size, channels):
+    from bicam.tracing.rules import Rules, rule_table
+
+    x, seed = torch.randn(2, 3, 4, 6, generator=torch.Generator().manual_seed(0))
+    x, weight = x.clone().requires_grad_(), torch.linspace(1, 2, channels)
+
+    def gradient(share):
+        rule = rule_table(Rules(norms=True, through_spread=share), False)[function]
+        return torch.autograd.grad(rule(function, x, size, weight), x, seed)[0]
+
+    (true,) = torch.autograd.grad(function(x, size, weight), x, seed)
+    assert (true - gradient(0.0)).abs().max() > 0.1
+    assert_same(gradient(0.3), gradient(0.0).lerp(true, 0.3))
 
 
 @pytest.mark.parametrize("method", ["bicam", "bicam+"])

@@ -67,7 +67,9 @@ def test_a_scan_is_redone(tmp_path):
 def test_an_evaluation_is_redone(tmp_path):
     folder = shutil.copytree(V1 / "evaluation", tmp_path / "run")
     old = read_rows(shard_paths(folder), ["scores"])
-    result = bicam.evaluate(V1 / "model", V1 / "photos", steps=2, output=folder)
+    result = bicam.evaluate(
+        V1 / "model", V1 / "photos", metrics="faithfulness", steps=2, output=folder
+    )
     assert result.mean("bicam+", "faithfulness") == pytest.approx(EXPECTED["faithfulness"], 1e-3)
     new = read_rows(shard_paths(folder), ["scores"])
     assert_same(*([dict(row["scores"])["lif"] for row in rows] for rows in (new, old)))

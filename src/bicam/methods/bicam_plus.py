@@ -6,27 +6,33 @@
 
 with `alpha = softmax(S / temperature)` over the last two thirds of the layers, then smoothed.
 
-`thorough` also lets the gradient through `V`, adds each token's input . gradient, and averages
-over four placements of the patch grid. `fine` lets it through `V` too, and adds each pixel's term.
+Where the head pools patches, each patch's own token . gradient is added. `thorough` lets the
+gradient back through attention, so that every model has such terms. `fine` lets it through `V`
+down to the input, and adds each pixel's term.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.errors import BicamError, check_positive, check_share, check_switch
 from bicam.methods._method import Cost, Method
 from bicam.methods._pixels import blurred, fine_grid, hides_evidence, pixel_terms
+from bicam.methods._tokens import both_terms, trust
 from bicam.methods.bicam import WINDOW, evidence, rules_for, tempered
 from bicam.tracing import Flow, Plan, Pooling, Rules, Structure, Tracer
 
 RIVALS = 0.7
-SHIFTS = ((0, 0), (-1, -1), (1, 0), (0, 1))
-"""Down and across, in thirds of a cell."""
-CLIP = 0.9
+DIRECT = 2.0
+"""The weight of the pooled patches' own terms."""
+
+FINEST_OF = 5 / 6
+"""The thorough map has the finest grid of these last layers. A first stage's cells are noise."""
+THROUGH_SPREAD, THROUGH_WEIGHTS = 0.3, 0.25
+"""Held norms and weights miss how a model adjusts to a removal, and true gradients are noisy."""
+CLIP = 0.95
 
 
 class Tuning(NamedTuple):
@@ -35,55 +41,39 @@ class Tuning(NamedTuple):
     smoothing: float
 
 
-def _resample(maps: Tensor, down: Sequence[float], across: Sequence[float]) -> Tensor:
-    """Mix each cell with its two neighbours along each axis. The edges repeat."""
-    rows, cols = maps.shape[-2:]
+def _smoothed(maps: Tensor, share: float) -> Tensor:
+    """Along each axis, that share of a cell comes from its two neighbours. The edges repeat."""
+
+    def mixing(cells: int) -> Tensor:
+        own = torch.eye(cells)
+        padded = torch.cat([own[:1], own, own[-1:]])
+        return ((1 - share) * own + share / 2 * (padded[:-2] + padded[2:])).to(maps)
+
     with torch.autocast(maps.device.type, enabled=False):
-        return _mixing(rows, *down).to(maps) @ maps @ _mixing(cols, *across).to(maps).T
-
-
-def _mixing(cells: int, before: float, after: float) -> Tensor:
-    own = torch.eye(cells)
-    padded = torch.cat([own[:1], own, own[-1:]])
-    return (1 - before - after) * own + before * padded[:-2] + after * padded[2:]
-
-
-def _shifted_view(
-    tracer: Tracer, shift: Sequence[int], rules: Rules, rivals: float, tuning: Tuning
-) -> Tensor:
-    """Both terms `[images, classes, 2, rows, cols]` of a shifted input, moved back."""
-    structure, inputs = tracer.structure, tracer.inputs.pixels
-    sites = structure.last_share(WINDOW)
-    finest = max((site.grid for site in structure.sites if site in sites), key=lambda g: g.size)
-    cell = [axis.pitch for axis in finest]
-    down, across = pixels = [
-        round(thirds * side / 3) for thirds, side in zip(shift, cell, strict=True)
-    ]
-    shifted = F.pad(inputs, (across, -across, down, -down), mode="replicate")
-    trace = tracer.trace(
-        Plan(tempered(structure.rows, tuning.temperature), Flow.VALUES, sites, rules, True), shifted
-    )
-    count = len(trace.layers)
-
-    def read(gradients: Sequence[Tensor]) -> Tensor:
-        tokens = trace.input_terms(gradients[count:])
-        attended = evidence(trace, gradients[:count], structure.rows, tuning.centring)
-        return torch.stack([attended, tokens], dim=1)
-
-    at = [layer.output for layer in trace.layers] + [layer.input for layer in trace.layers]
-    maps = trace.maps(tracer.scores(trace.logits, rivals), read, at)
-    moved = [p / side for p, side in zip(pixels, cell, strict=True)]
-    return _resample(maps, *((max(-m, 0), max(m, 0)) for m in moved))
+        return mixing(maps.shape[-2]) @ maps @ mixing(maps.shape[-1]).T
 
 
 def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
-    views = [_shifted_view(tracer, shift, rules, rivals, tuning) for shift in SHIFTS]
-    attended, tokens = torch.stack(views).mean(0).unbind(2)
-    # A few background tokens serve as scratch space, and their terms dwarf the rest.
+    structure = tracer.structure
+    finest = max(site.grid.size for site in structure.last_share(FINEST_OF))
+    sites = {site for site in structure.sites if site.grid.size <= finest}
+    rules = rules._replace(through_spread=THROUGH_SPREAD, through_weights=THROUGH_WEIGHTS)
+    plan = Plan(tempered(structure.rows, tuning.temperature), Flow.FULL, sites, rules)
+    attended, tokens, trace = both_terms(tracer, plan, rivals, tuning.centring)
+    weights = trust(trace)[:, None].to(tokens.device)
+    attended, tokens = attended * weights, tokens * weights
     limit = tokens.abs().flatten(2).quantile(CLIP, dim=2)[..., None, None]
     tokens = tokens.clamp(-limit, limit)
     sizes = [term.abs().sum((2, 3), keepdim=True) for term in (attended, tokens)]
-    return (attended + tokens * sizes[0] / sizes[1].clamp(min=1e-30)) / 2
+    tokens = tokens * sizes[0] / sizes[1].clamp(min=1e-30)
+    return (attended + 2 * tokens) / 3
+
+
+def _has_direct_terms(structure: Structure) -> bool:
+    """Whether the head pools patches. A value has no zero for their terms to be measured from."""
+    if structure.rows or structure.pooling is Pooling.ATTENTION or structure.readout.has_values:
+        return False
+    return all(site.block for site in structure.last_share(WINDOW))
 
 
 def _fine(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
@@ -101,10 +91,10 @@ def _fine(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor
     return trace.maps(tracer.scores(trace.logits, rivals), read, at)
 
 
-def _usual(structure: Structure) -> Tuning:
+def _usual(structure: Structure, thorough: bool) -> Tuning:
     """Where a pool's attention alone makes the map, it needs other settings than a stack does."""
     if structure.pooling is not Pooling.ATTENTION:
-        return Tuning(temperature=2.0, centring=0.5, smoothing=0.25)
+        return Tuning(temperature=2.0, centring=0.5, smoothing=0.2 if thorough else 0.25)
     if structure.has_class_attention:
         return Tuning(temperature=2.0, centring=0.0, smoothing=0.5)
     return Tuning(temperature=4.0, centring=0.75, smoothing=0.5)
@@ -115,6 +105,7 @@ def bicam_plus(
     *,
     thorough: bool = False,
     fine: bool | None = None,
+    direct: bool = True,
     balanced: bool = True,
     rivals: float = RIVALS,
     temperature: float | None = None,
@@ -122,20 +113,25 @@ def bicam_plus(
     smoothing: float | None = None,
 ) -> Tensor:
     structure, given = tracer.structure, (temperature, centring, smoothing)
-    pairs = zip(given, _usual(structure), strict=True)
+    pairs = zip(given, _usual(structure, thorough), strict=True)
     tuning = Tuning(*(usual if own is None else own for own, usual in pairs))
     rows, rules = structure.rows, rules_for(structure, balanced)
     if thorough and fine:
         raise BicamError("thorough and fine are two kinds of map: choose one")
     if thorough:
-        return _thorough(tracer, rules, rivals, tuning)
+        return _smoothed(_thorough(tracer, rules, rivals, tuning), tuning.smoothing)
     if hides_evidence(structure, tracer.modules) if fine is None else fine:
         return _fine(tracer, rules, rivals, tuning)
-    trace = tracer.cut(tempered(rows, tuning.temperature), structure.last_share(WINDOW), rules)
+    keep, sites = tempered(rows, tuning.temperature), structure.last_share(WINDOW)
+    if direct and _has_direct_terms(structure):
+        plan = Plan(keep, Flow.CUT, sites, rules)
+        attended, tokens, _ = both_terms(tracer, plan, rivals, tuning.centring)
+        return _smoothed(attended + DIRECT * tokens, tuning.smoothing)
+    trace = tracer.cut(keep, sites, rules)
     maps = trace.linear_maps(
         tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, tuning.centring)
     )
-    return _resample(maps, *[(tuning.smoothing / 2, tuning.smoothing / 2)] * 2)
+    return _smoothed(maps, tuning.smoothing)
 
 
 def _cost(settings: Mapping[str, Any]) -> Cost:
@@ -146,9 +142,10 @@ METHOD = Method(
     "bicam+",
     bicam_plus,
     signed=True,
+    version=2,
     cost_of=_cost,
     checks={
-        **dict.fromkeys(("thorough", "fine", "balanced"), check_switch),
+        **dict.fromkeys(("thorough", "fine", "direct", "balanced"), check_switch),
         **dict.fromkeys(("rivals", "centring", "smoothing"), check_share),
         "temperature": check_positive,
     },

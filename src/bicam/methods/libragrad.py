@@ -21,7 +21,7 @@ def libragrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     biased = [(step, step.bias) for step in watcher.steps if step.bias is not None]
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
-        total = trace.input_terms(gradients[: len(inputs)])
+        total = trace.token_terms(inputs, gradients[: len(inputs)])
         for (step, bias), gradient in zip(biased, gradients[len(inputs) :], strict=True):
             term = watcher.paint(step, gradient.float() @ bias.float(), trace.grid)
             total = total if term is None else total + term

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.tracing import graphs
+from bicam.tracing.backward import damped
 
 ALL = slice(None)
 _MASKED = 75.0
@@ -61,15 +62,14 @@ class Attention:
             return False
         return not batched or graphs.takes(weights, self.value)
 
-    def output(self, hold_weights: bool = False) -> Tensor:
-        """`O`, by the model's own kernel. With the weights held, only `V` has a gradient."""
-
-        def held(x: Any) -> Any:
-            return x.detach() if hold_weights and x is not None else x
-
+    def output(self, through_weights: float = 1.0) -> Tensor:
+        """`O`, by the model's own kernel. `A` gets only that share of its gradient."""
         if self.given_weights is not None:
-            return held(self.given_weights) @ self.value
-        query, key, bias = held(self.query), held(self.key), held(self.bias)
+            return damped(self.given_weights, through_weights) @ self.value
+        assert self.query is not None
+        assert self.key is not None
+        query, key = damped(self.query, through_weights), damped(self.key, through_weights)
+        bias = None if self.bias is None else damped(self.bias, through_weights)
         return F.scaled_dot_product_attention(query, key, self.value, bias, scale=self.scale)
 
     def scores(self, rows: slice = ALL) -> Tensor:

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from bicam.errors import is_out_of_memory
 from bicam.tracing.attention import ALL, Attention
+from bicam.tracing.backward import linearised
 from bicam.tracing.passes import Pass, Plan, as_leaf
-from bicam.tracing.rules import linearised
 from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Site, Structure
 

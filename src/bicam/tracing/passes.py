@@ -13,8 +13,9 @@ from torch import Tensor
 
 from bicam.models.freezing import overriding
 from bicam.tracing.attention import Attention, Keep
+from bicam.tracing.backward import linearised
 from bicam.tracing.recording import UNBLOCKING, recording, with_normal_tensors
-from bicam.tracing.rules import PLAIN, Rule, Rules, linearised, rule_table
+from bicam.tracing.rules import PLAIN, Rule, Rules, rule_table
 from bicam.tracing.structure import Changed, Site, Structure
 from bicam.tracing.watcher import Watcher
 
@@ -39,6 +40,10 @@ class Plan(NamedTuple):
     rules: Rules = PLAIN
     tokens: bool = False
 
+    @property
+    def through_weights(self) -> float:
+        return self.rules.through_weights if self.flow is Flow.FULL else 0.0
+
 
 @dataclass
 class Layer:
@@ -61,10 +66,10 @@ def as_leaf(output: Tensor) -> tuple[Tensor, Tensor]:
     return leaf, linearised(leaf, output.detach(), lambda gradient: gradient)
 
 
-def passing_over(attention: Attention, flow: Flow) -> Tensor:
+def passing_over(attention: Attention, through_weights: float = 0.0) -> Tensor:
     """An attention whose keys have no places hands the gradient on, through `V` if it can."""
     can_hold = attention.value.requires_grad and not attention.is_learned_pool
-    return attention.output(hold_weights=flow is not Flow.FULL and can_hold)
+    return attention.output(through_weights if can_hold else 1.0)
 
 
 def first_tensor(values: Any) -> Tensor | None:
@@ -113,12 +118,12 @@ class Pass(Watcher):
 
     def attend(self, attention: Attention) -> Tensor:
         if (site := self.next_site()) is None:
-            return passing_over(attention, self.plan.flow)
+            return passing_over(attention, self.plan.through_weights)
         if site.shape != (attention.queries, attention.value.shape[-2]):
             raise Changed
         if site not in self.sites:
             with torch.set_grad_enabled(self.plan.flow is not Flow.CUT and torch.is_grad_enabled()):
-                return attention.output(hold_weights=self.plan.flow is Flow.VALUES)
+                return attention.output(self.plan.through_weights)
         output = self.trace(site, site.standard(attention))
         if site.is_grouped(attention.value):
             return output
@@ -129,7 +134,7 @@ class Pass(Watcher):
         """The output of one of the plan's sites."""
         layer, flow = self.note(site, attention), self.plan.flow
         with torch.set_grad_enabled(flow in (Flow.VALUES, Flow.FULL)):
-            output = attention.output(hold_weights=flow is Flow.VALUES)
+            output = attention.output(self.plan.through_weights)
         if output.requires_grad:
             layer.output = output
         elif self.records:

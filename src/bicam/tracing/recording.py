@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bicam.tracing.rules import for_all, linearised
+from bicam.tracing.backward import linearised
+from bicam.tracing.rules import for_all
 from bicam.tracing.spellings import every_spelling, getter
 
 

@@ -12,30 +12,24 @@ from torch import Tensor
 
 from bicam.tracing import graphs
 from bicam.tracing.attention import Attention
+from bicam.tracing.backward import damped
 from bicam.tracing.passes import Flow, Pass, Plan
-from bicam.tracing.rules import BALANCED, Rule, both_in_graph, for_all, linearised
+from bicam.tracing.rules import BALANCED, Rule, both_in_graph, for_all
 from bicam.tracing.structure import Structure
 
 AGREEING = 2.0
 """The weight of a branch that has the sign of the sum. The other's is 1."""
 
 
-def _scaled(x: Tensor, factor: Tensor | float) -> Tensor:
-    """`x`, with its gradient multiplied."""
-    if not x.requires_grad:
-        return x
-    return linearised(x, x.detach(), lambda gradient: gradient * factor)
-
-
 def _matmul(function: Any, a: Tensor, b: Tensor) -> Tensor:
     """`(sg(a) @ b + a @ sg(b)) / 2`"""
-    return _scaled(function(a, b), 0.5 if both_in_graph(a, b) else 1.0)
+    return damped(function(a, b), 0.5 if both_in_graph(a, b) else 1.0)
 
 
 def _einsum(function: Any, equation: str, *operands: Any) -> Tensor:
     """A matrix product's rule."""
     are_two = len(operands) == 2 and both_in_graph(*operands)
-    return _scaled(function(equation, *operands), 0.5 if are_two else 1.0)
+    return damped(function(equation, *operands), 0.5 if are_two else 1.0)
 
 
 def _sum(function: Any, a: Tensor, b: Any, alpha: float = 1) -> Tensor:
@@ -47,7 +41,7 @@ def _sum(function: Any, a: Tensor, b: Any, alpha: float = 1) -> Tensor:
     total = first + second
     wa, wb = (torch.where(x * total > 0, AGREEING, 1.0) for x in (first, second))
     unit = (total / (wa * first + wb * second)).nan_to_num_(0.0)
-    return function(_scaled(a, wa * unit), _scaled(b, wb * unit))
+    return function(damped(a, wa * unit), damped(b, wb * unit))
 
 
 _RULES = {
@@ -68,5 +62,5 @@ class Residuals(Pass):
     def attend(self, attention: Attention) -> Tensor:
         query, key = attention.query, attention.key
         if query is not None and key is not None and both_in_graph(query, key):
-            attention = replace(attention, query=_scaled(query, 0.5), key=_scaled(key, 0.5))
-        return _scaled(super().attend(attention), 0.5)
+            attention = replace(attention, query=damped(query, 0.5), key=damped(key, 0.5))
+        return damped(super().attend(attention), 0.5)

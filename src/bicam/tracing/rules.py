@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bicam.tracing.backward import damped, linearised
 from bicam.tracing.graphs import Scale, scale_of
 from bicam.tracing.spellings import every_spelling
 
 Rule = Callable[..., Any]
+Held = dict[Scale | None, float]
+"""The kinds of scale that are held, each with the share of its gradient that it still gets."""
 
 
 class Rules(NamedTuple):
@@ -27,6 +30,10 @@ class Rules(NamedTuple):
     """Each activation's gate. A product of two branches also gives half the gradient to each."""
     lengths: bool = True
     """A vector's length that something is scaled by: in the head and, with `norms`, anywhere."""
+    through_spread: float = 0.0
+    """With `norms`, the share of its true gradient that a spread still gets."""
+    through_weights: float = 1.0
+    """Where attention's weights are not held, the share of their true gradient that they get."""
 
 
 PLAIN = Rules()
@@ -38,16 +45,18 @@ BALANCED = Rules(norms=True, gates=True)
 def rule_table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
     """The rule for each torch function, before or after the last attention."""
     table: dict[Any, Rule] = {}
-    held = set()
+    held: Held = {}
+    share = rules.through_spread
     if rules.norms:
-        held.add(Scale.SPREAD)
-        table |= for_all(_layer_norm, "layer_norm") | for_all(_rms_norm, "rms_norm")
-        table[F.group_norm] = _group_norm
+        held[Scale.SPREAD] = share
+        table |= for_all(partial(_layer_norm, share), "layer_norm")
+        table |= for_all(partial(_rms_norm, share), "rms_norm")
+        table[F.group_norm] = partial(_group_norm, share)
     if rules.lengths and (in_head or rules.norms):
-        held.add(Scale.LENGTH)
+        held[Scale.LENGTH] = 0.0
         table |= {F.normalize: _normalize} | for_all(_cosine, "cosine_similarity")
     if rules.gates:
-        held.add(Scale.GATE)
+        held[Scale.GATE] = 0.0
         table |= for_all(_gated, "gelu", "silu", "hardswish", "mish")
     if held:
         table |= for_all(partial(_product, held, in_head), "mul", "multiply", "__mul__")
@@ -73,23 +82,13 @@ def in_place(rule: Rule, function: Any, x: Tensor, /, *args: Any, **kwargs: Any)
     return x.copy_(rule(function, x.clone(), *args, **kwargs))
 
 
-class _Linearised(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, value: list[Tensor], pull: Callable[[Tensor], Tensor]) -> Any:
-        ctx.pull = pull
-        return value[0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return ctx.pull(gradients[0]), None, None
-
-
-def linearised(x: Tensor, value: Tensor, pull: Callable[[Tensor], Tensor]) -> Tensor:
-    """`value`, as a function of `x` whose backward pass is `pull`."""
-    return _Linearised.apply(x, [value], pull)
+def _through_spread(gradient: Tensor, unit: Tensor, axes: tuple[int, ...], share: float) -> Tensor:
+    """A spread's gradient takes away the part along `unit`, the normalised input."""
+    return gradient - unit * (share * (gradient * unit).mean(axes, keepdim=True))
 
 
 def _layer_norm(
+    share: float,
     _: Any,
     x: Tensor,
     normalized_shape: Any,
@@ -99,37 +98,60 @@ def _layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     """`(x - mean(x)) / sg(std(x)) * weight + bias`"""
-    value, _, inverse_std = torch.native_layer_norm(x.detach(), normalized_shape, weight, bias, eps)
+    value, mean, inverse = torch.native_layer_norm(x.detach(), normalized_shape, weight, bias, eps)
     axes = tuple(range(-len(normalized_shape), 0))
+    unit = (x.detach() - mean) * inverse if share else None
 
     def pull(gradient: Tensor) -> Tensor:
         gradient = gradient if weight is None else gradient * weight
-        return (gradient - gradient.mean(axes, keepdim=True)) * inverse_std
+        gradient = gradient if unit is None else _through_spread(gradient, unit, axes, share)
+        return (gradient - gradient.mean(axes, keepdim=True)) * inverse
 
     return linearised(x, value, pull)
 
 
 def _rms_norm(
-    function: Any, x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = None
+    share: float,
+    function: Any,
+    x: Tensor,
+    normalized_shape: Any,
+    weight: Any = None,
+    eps: Any = None,
 ) -> Tensor:
     """`x / sg(sqrt(mean(x^2))) * weight`"""
-    square = x.detach().float().square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
-    scale = (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
-    value = function(x.detach(), normalized_shape, weight, eps)
-    return linearised(x, value, lambda g: (g if weight is None else g * weight) * scale)
+    axes = tuple(range(-len(normalized_shape), 0))
+    square = x.detach().float().square().mean(axes, keepdim=True)
+    inverse = (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    unit = x.detach() * inverse if share else None
+
+    def pull(gradient: Tensor) -> Tensor:
+        gradient = gradient if weight is None else gradient * weight
+        gradient = gradient if unit is None else _through_spread(gradient, unit, axes, share)
+        return gradient * inverse
+
+    return linearised(x, function(x.detach(), normalized_shape, weight, eps), pull)
 
 
 def _group_norm(
-    function: Any, x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    share: float,
+    function: Any,
+    x: Tensor,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     """LayerNorm's rule, within each group of channels."""
-    variance = x.detach().float().reshape(len(x), groups, -1).var(2, correction=0, keepdim=True)
+    by_group = x.detach().float().reshape(len(x), groups, -1)
+    variance, mean = torch.var_mean(by_group, 2, correction=0, keepdim=True)
+    inverse = (variance + eps).rsqrt()
+    unit = (by_group - mean) * inverse if share else None
 
     def pull(gradient: Tensor) -> Tensor:
         scaled = gradient if weight is None else gradient * weight.view(-1, *[1] * (x.ndim - 2))
         grouped = scaled.reshape(len(variance), groups, -1)
-        centred = grouped - grouped.mean(2, keepdim=True)
-        return (centred * (variance + eps).rsqrt()).view(gradient.shape)
+        grouped = grouped if unit is None else _through_spread(grouped, unit, (2,), share)
+        return ((grouped - grouped.mean(2, keepdim=True)) * inverse).view(gradient.shape)
 
     return linearised(x, function(x.detach(), groups, weight, bias, eps), pull)
 
@@ -160,7 +182,7 @@ def both_in_graph(a: Any, b: Any) -> bool:
     return getattr(a, "requires_grad", False) and getattr(b, "requires_grad", False)
 
 
-def _product(held: set[Scale], in_head: bool, function: Any, a: Tensor, b: Any) -> Tensor:
+def _product(held: Held, in_head: bool, function: Any, a: Tensor, b: Any) -> Tensor:
     """`a * sg(b)` where `b` is a held scale, and else `(sg(a) * b + a * sg(b)) / 2`.
 
     Gates and halves are for tokens. A head, which has one row per image, may well multiply two
@@ -168,19 +190,19 @@ def _product(held: set[Scale], in_head: bool, function: Any, a: Tensor, b: Any) 
     """
     if not both_in_graph(a, b):
         return function(a, b)
-    held = held if max(a.ndim, b.ndim) > 2 else held - {Scale.GATE}
+    if max(a.ndim, b.ndim) <= 2:
+        held = {scale: share for scale, share in held.items() if scale is not Scale.GATE}
     if (of_b := scale_of(b)) in held:
-        return function(a, b.detach())
+        return function(a, damped(b, held[of_b]))
     if (of_a := scale_of(a)) in held:
-        return a.detach() * b
+        return damped(a, held[of_a]) * b
     if Scale.GATE not in held or (in_head and Scale.SHARE in (of_a, of_b)):
         return function(a, b)
-    value = a * b
-    return linearised(value, value.detach(), lambda gradient: gradient / 2)
+    return damped(a * b, 0.5)
 
 
-def _quotient(held: set[Scale], function: Any, a: Tensor, b: Any, **kwargs: Any) -> Tensor:
+def _quotient(held: Held, function: Any, a: Tensor, b: Any, **kwargs: Any) -> Tensor:
     """`a / sg(b)` where `b` is a held length or spread: a norm that is written by hand."""
-    if both_in_graph(a, b) and scale_of(b) in held - {Scale.GATE}:
-        b = b.detach()
+    if both_in_graph(a, b) and (of_b := scale_of(b)) in held and of_b is not Scale.GATE:
+        b = damped(b, held[of_b])
     return function(a, b, **kwargs)

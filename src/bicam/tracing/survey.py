@@ -21,7 +21,7 @@ from bicam.tracing import boxes, graphs
 from bicam.tracing.attention import Attention
 from bicam.tracing.grids import Irregular, TokenMap, locate
 from bicam.tracing.origins import PICKS_TOKENS, Origins, boxes_of, is_placed, set_boxes
-from bicam.tracing.passes import Flow, as_leaf, first_tensor, in_graph, passing_over
+from bicam.tracing.passes import as_leaf, first_tensor, in_graph, passing_over
 from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Block, is_pool
@@ -206,7 +206,7 @@ class Survey(Watcher):
             if len(self.calls) == self._most:
                 raise Enough
             if call.keys is None:
-                output = passing_over(attention, Flow.CUT)
+                output = passing_over(attention)
                 if call.misplaced and not output.requires_grad:
                     _, output = as_leaf(output)  # To see whether it is used.
             else:

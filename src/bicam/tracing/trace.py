@@ -33,13 +33,13 @@ class Trace:
         pairs = zip(self.layers, maps, strict=True)
         return self._sum((layer.site.grid, values) for layer, values in pairs)
 
-    def input_terms(self, gradients: Sequence[Tensor]) -> Tensor:
-        """Each token's input . gradient, summed over the layers of a pass that kept its tokens."""
+    def token_terms(self, tokens: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
+        """Each token . its gradient, summed over the layers' `input`s or `result`s."""
         terms = []
-        for layer, gradient in zip(self.layers, gradients, strict=True):
+        for layer, each, gradient in zip(self.layers, tokens, gradients, strict=True):
             block = layer.site.block
             assert block is not None
-            term = (layer.input.detach().float() * gradient).sum(block.channels)
+            term = (each.detach().float() * gradient).sum(block.channels)
             terms.append((block.tokens.grid, block.paint(term)))
         return self._sum(terms)
 

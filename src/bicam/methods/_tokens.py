@@ -1,0 +1,59 @@
+"""Each token's own term, beside the attention's: for pooled patches, and for the thorough map.
+
+term[j] = the mean over blocks of result[j] . g(result)[j]
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bicam.methods.bicam import WINDOW, evidence
+from bicam.tracing import Plan, Trace, Tracer
+
+SCRATCH = 2.5
+"""A token this many times as long as the median is the model's scratch space."""
+
+
+class Terms(NamedTuple):
+    """Both are `[images, classes, rows, cols]`, on the trace's grid."""
+
+    attended: Tensor
+    tokens: Tensor
+    trace: Trace
+
+
+def both_terms(tracer: Tracer, plan: Plan, rivals: float, centring: float) -> Terms:
+    """The tokens' terms come from all the plan's sites, and the attention's from the window's."""
+    structure, trace = tracer.structure, tracer.trace(plan._replace(tokens=True))
+    window = structure.last_share(WINDOW)
+    upper = Trace(trace.logits, [layer for layer in trace.layers if layer.site in window])
+    results = [layer.result for layer in trace.layers]
+
+    def read(gradients: Sequence[Tensor]) -> Tensor:
+        tokens = trace.token_terms(results, gradients[: len(results)]) / len(results)
+        attended = evidence(upper, gradients[len(results) :], structure.rows, centring)
+        return torch.stack([upper.grid.move(attended, trace.grid), tokens], dim=1)
+
+    at = results + [layer.output for layer in upper.layers]
+    both = trace.maps(tracer.scores(trace.logits, rivals), read, at)
+    return Terms(both[:, :, 0], both[:, :, 1], trace)
+
+
+def trust(trace: Trace) -> Tensor:
+    """`min(1, SCRATCH / r)^2` per cell, where `r` is its tokens' greatest relative length.
+
+    A model turns a few background patches into scratch space, whatever they show. Their terms are
+    large in every layer, also before their length grows.
+    """
+    ratios = []
+    for layer in trace.layers:
+        block = layer.site.block
+        assert block is not None
+        lengths = block.paint(layer.result.detach().float().norm(dim=block.channels))
+        median = lengths.flatten(1).median(1).values[:, None, None]
+        ratio, grid = lengths / median.clamp(min=1e-30), block.tokens.grid
+        covered = grid.move(torch.ones_like(ratio), trace.grid)
+        ratios.append((grid.move(ratio, trace.grid) / covered.clamp(min=1e-30)).cpu())
+    return (SCRATCH / torch.stack(ratios).amax(0).clamp(min=SCRATCH)).square()
