@@ -39,12 +39,12 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def ratio(data: Path, scratch: str) -> None:
-    """The two take turns, in the order scan, audit, audit, scan."""
+    """A scan comes before the audit and one after it, in case the machine's speed drifts."""
     model = bicam.load(pretrained().bfloat16(), preprocess=PREPROCESS, labels=LABELS)
     paths = crops(data, scratch, 2000, SIDE)
     bicam.audit(model, paths[:8], mkdtemp(dir=scratch))
     times, folders = {bicam.scan: [], bicam.audit: []}, {}
-    for side in (bicam.scan, bicam.audit, bicam.audit, bicam.scan):
+    for side in (bicam.scan, bicam.audit, bicam.scan):
         folders[side] = mkdtemp(dir=scratch)
         times[side].append(cpu_seconds(partial(side, model, paths, folders[side])))
     again = [cpu_seconds(partial(bicam.audit, model, paths, folders[bicam.audit]))]
