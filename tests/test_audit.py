@@ -157,6 +157,7 @@ def test_a_repeated_audit_gives_what_a_fresh_one_would(audited, tmp_path):
 
 def test_ray_gives_the_same_findings(audited, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # Or they starve on a busy machine.
     folder, _, here = audited
     with connected(LOCAL, num_cpus=1):
         there = bicam.audit(marked.model(), folder, tmp_path, ray=LOCAL)
