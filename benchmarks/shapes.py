@@ -173,7 +173,9 @@ def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help=", ".join(MEMBERS))
-    parser.add_argument("--methods", nargs="+", default=["bicam+", "bicam+:fine=false", "bicam"])
+    parser.add_argument(
+        "--methods", nargs="+", default=["bicam+", "bicam+:fine=false,direct=false", "bicam"]
+    )
     parser.add_argument("--images", type=int, default=400)
     parser.add_argument("--seed", type=int, default=2, help="0 and 1 were used for tuning")
     main(parser.parse_args())

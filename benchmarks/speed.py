@@ -42,6 +42,14 @@ OWN = {
     "PVTv2-B2, the fine map": lambda: timm.create_model("pvt_v2_b2"),
     "CaiT-XXS24, the fine map": lambda: timm.create_model("cait_xxs24_224"),
 }
+MEASURED = {
+    "ViT-B": VIT_B["timm"],
+    "DeiT-Tiny": lambda: timm.create_model("deit_tiny_patch16_224"),
+    "Swin-T": POOLED["Swin-T, timm"],
+    "DINOv2-S with a head": lambda: tf.Dinov2ForImageClassification(
+        tf.Dinov2Config(hidden_size=384, num_attention_heads=6, num_labels=20)
+    ),
+}
 OURS = ("bicam", "bicam+")
 BASELINES = (
     "bicam+:thorough",
@@ -227,6 +235,15 @@ class Bench:
                 plain,
             )
 
+    def thorough(self) -> None:
+        header("In forward passes", "Forward, ms", "bicam+", "Thorough", "Each further class")
+        for title, build in MEASURED.items():
+            sides = self.setup(build, 1, ("bicam+", "bicam+:thorough"))[2]
+            sides["three"] = partial(sides["bicam+:thorough"], top=3)
+            forward, plus, one, three = seconds(sides, self.options.rounds).values()
+            ratios = (f"{taken / forward:.2f}" for taken in (plus, one, (three - one) / 2))
+            row(title, f"{1000 * forward:.3g}", *ratios)
+
     def tools(self) -> None:
         header("ViT-B, in forward passes", "Forward, ms per image", "Tool")
         module, inputs, sides = self.setup(VIT_B["timm"], 8, ())
@@ -273,6 +290,7 @@ if __name__ == "__main__":
             "encoders",
             "memory",
             "methods",
+            "thorough",
             "tools",
             "trained",
             "startup",

@@ -42,7 +42,7 @@ def test_each_method_gives_a_batch_the_maps_of_single_calls_or_says_why_not(fami
     expected = zoo.logits(module, inputs).detach()
     pooling = FAMILIES[family][2]
     for method, settings in [(name, {}) for name in UNTRAINED] + [("bicam+", {"thorough": True})]:
-        everywhere = method in ("bicam", "bicam+", "cdam", "gradcam", "libragrad")
+        everywhere = method in ("bicam", "bicam+", "cdam", "gradcam", "libragrad", "reslrp")
         if not (
             everywhere
             or family in WITH_CLASS_TOKEN

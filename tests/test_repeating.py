@@ -241,7 +241,8 @@ def means(result):
 
 def test_an_evaluation_follows_moves_renames_and_edits(model, folders):
     def evaluate(source, **options):
-        return bicam.evaluate(model, source, steps=2, output=lambda name: name, **options)
+        options |= {"metrics": "faithfulness", "steps": 2}
+        return bicam.evaluate(model, source, output=lambda name: name, **options)
 
     evaluate(folders)
     assert evaluate(folders, limit=2, methods="bicam").reused == 4
@@ -251,7 +252,9 @@ def test_an_evaluation_follows_moves_renames_and_edits(model, folders):
     (folders / "Dog/1.png").rename(folders / "Dog/renamed.png")
     result = evaluate(folders)
     assert (result.reused, result.total) == (36 - 3 - 1, 36)  # A name seeds the random control.
-    assert_same(means(result), means(bicam.evaluate(model, folders, steps=2)))
+    assert_same(
+        means(result), means(bicam.evaluate(model, folders, metrics="faithfulness", steps=2))
+    )
 
 
 def correct_boxes(root):
@@ -369,7 +372,7 @@ def test_another_programs_checkpoints_are_left_alone(name, model, folders):
     ("words", "reused"),
     [
         ("scan data -o data/run", "reused 12 of 12 rows"),
-        ("evaluate data --steps 2 --limit 2", "reused 6 of 6 rows"),
+        ("evaluate data --steps 2 --limit 2", "reused 12 of 12 rows"),
         ("train head --data data --epochs 1 -o out", "reused 0 epochs"),
     ],
 )

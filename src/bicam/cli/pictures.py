@@ -125,11 +125,14 @@ def explain(
             results = chain([first], batches)
             if saving:
                 Explanation.join((one for (one,) in results), len(paths)).save(output)
+            elif check:
+                deque(results, maxlen=0)  # Each batch adds its checks.
+                save_figure(plot_checks(to_draw), output)
             else:
                 joined = [
                     Explanation.join(parts, len(paths)) for parts in zip(*results, strict=True)
                 ]
-                save_figure(plot_checks(to_draw) if check else plot(joined, limit), output)
+                save_figure(plot(joined, limit), output)
 
     task = reports[0]["task"] if reports else model.task
     if as_json:

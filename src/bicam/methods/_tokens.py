@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bicam.errors import BicamError
 from bicam.methods.bicam import WINDOW, evidence
 from bicam.tracing import Plan, Trace, Tracer
 
@@ -24,17 +25,25 @@ class Terms(NamedTuple):
     trace: Trace
 
 
+def _blocks(trace: Trace) -> Trace:
+    """The layers whose result is their input's tokens, as a pool's is not."""
+    return Trace(trace.logits, [layer for layer in trace.layers if not layer.site.is_pool])
+
+
 def both_terms(tracer: Tracer, plan: Plan, rivals: float, centring: float) -> Terms:
     """The tokens' terms come from all the plan's sites, and the attention's from the window's."""
     structure, trace = tracer.structure, tracer.trace(plan._replace(tokens=True))
-    window = structure.last_share(WINDOW)
+    window, blocks = structure.last_share(WINDOW), _blocks(trace)
+    if not blocks.layers:
+        raise BicamError(f"the only attention of {tracer.model.name} is a pool: leave out thorough")
     upper = Trace(trace.logits, [layer for layer in trace.layers if layer.site in window])
-    results = [layer.result for layer in trace.layers]
+    results = [layer.result for layer in blocks.layers]
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
-        tokens = trace.token_terms(results, gradients[: len(results)]) / len(results)
+        tokens = blocks.token_terms(results, gradients[: len(results)]) / len(results)
         attended = evidence(upper, gradients[len(results) :], structure.rows, centring)
-        return torch.stack([upper.grid.move(attended, trace.grid), tokens], dim=1)
+        terms = upper.grid.move(attended, trace.grid), blocks.grid.move(tokens, trace.grid)
+        return torch.stack(terms, dim=1)
 
     at = results + [layer.output for layer in upper.layers]
     both = trace.maps(tracer.scores(trace.logits, rivals), read, at)
@@ -48,7 +57,7 @@ def trust(trace: Trace) -> Tensor:
     large in every layer, also before their length grows.
     """
     ratios = []
-    for layer in trace.layers:
+    for layer in _blocks(trace).layers:
         block = layer.site.block
         assert block is not None
         lengths = block.paint(layer.result.detach().float().norm(dim=block.channels))

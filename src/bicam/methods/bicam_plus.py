@@ -73,7 +73,8 @@ def _has_direct_terms(structure: Structure) -> bool:
     """Whether the head pools patches. A value has no zero for their terms to be measured from."""
     if structure.rows or structure.pooling is Pooling.ATTENTION or structure.readout.has_values:
         return False
-    return all(site.block for site in structure.last_share(WINDOW))
+    sites = structure.last_share(WINDOW)
+    return all(site.block for site in sites) and not all(site.is_pool for site in sites)
 
 
 def _fine(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
