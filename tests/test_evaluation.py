@@ -86,6 +86,28 @@ def test_localization_by_hand():
     assert bicam.localization(values, target, boxes=True)["iou"].item() == pytest.approx(3 / 6)
 
 
+def test_the_first_threshold_makes_the_masks_and_others_add_their_own_scores():
+    values, target = torch.tensor([[[4.0, 3, 1, -2], [0, 3, -1, -4]]]), torch.zeros(1, 2, 4)
+    target[0, 0, :3] = 1
+    found = bicam.localization(values, target, threshold=[0.2, 0.5, 0.9])
+    ious = [found[name].item() for name in ("iou", "iou_at_0.5", "iou_at_0.9")]
+    assert ious == pytest.approx([3 / 4, 2 / 4, 1 / 3])
+    for bad in (30, [], [0.5, "x"]):
+        with pytest.raises(bicam.BicamError, match="threshold"):
+            bicam.localization(values, target, threshold=bad)
+
+
+def test_another_threshold_redoes_the_localization_rows_alone(model, tmp_path):
+    data, class_map = make_imagenet(tmp_path / "data"), {f"n{i:08}": i for i in range(7)}
+    model.module.head.bias.data[0] += 100
+    options = {"steps": 2, "class_map": class_map, "output": tmp_path / "run"}
+    usual = bicam.evaluate(model, data, **options)
+    low = bicam.evaluate(model, data, threshold=[0.01, 0.5], **options)
+    assert low.reused == low.total * 6 // 10
+    assert low.mean("centre", "iou_at_0.5") == usual.mean("centre", "iou")
+    assert low.mean("centre", "recall") > usual.mean("centre", "recall")
+
+
 def test_a_flat_map_scores_the_objects_share():
     target = torch.zeros(1, 50, 70)
     target[:, :10] = 1

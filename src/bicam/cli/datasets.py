@@ -161,6 +161,13 @@ def evaluate(
     rank_pixels: Annotated[
         bool, Option("--rank-pixels", help="Remove pixels, not patches.")
     ] = False,
+    thresholds: Annotated[
+        list[float] | None,
+        Option(
+            "--threshold",
+            help="Where localization cuts a map, from 0 to 1. Repeat it to compare. [default: 0.5]",
+        ),
+    ] = None,
     side_by_side: Annotated[
         bool, Option("--side-by-side", help="Join photos in twos, each the other's rival.")
     ] = False,
@@ -187,6 +194,7 @@ def evaluate(
     """Compare methods by faithfulness and localization, with controls and intervals."""
     from bicam.drawing import save_figure
     from bicam.evaluation import evaluate
+    from bicam.evaluation.regions import THRESHOLD
     from bicam.methods import DEFAULT
 
     check_outputs(table, plot, [dataset, class_map, flags.labels])
@@ -205,6 +213,7 @@ def evaluate(
             steps=steps or None,
             fill=fill,
             rank_pixels=rank_pixels,
+            threshold=thresholds or THRESHOLD,
             side_by_side=side_by_side,
             every_photo=every_photo,
             class_map=class_map,

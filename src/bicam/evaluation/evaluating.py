@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from bicam.datasets import ClassMap, cases_of, match_classes, open_dataset, read_class_map
 from bicam.errors import BicamError, check_choice, check_count
 from bicam.evaluation.job import CONTROLS, METRICS, Scoring
+from bicam.evaluation.regions import THRESHOLD, Thresholds, thresholds_of
 from bicam.evaluation.tables import Evaluation, summarise
 from bicam.evaluation.tasks import tasks_of
 from bicam.explanation import explain, model_structure
@@ -32,6 +33,7 @@ def evaluate(
     steps: int | None = 14,
     fill: str = "zero",
     rank_pixels: bool = False,
+    threshold: Thresholds = THRESHOLD,
     side_by_side: bool = False,
     every_photo: bool = False,
     class_map: ClassMap = None,
@@ -53,6 +55,8 @@ def evaluate(
         steps: Removal steps per curve; None for one patch at a time.
         fill: What replaces a removed patch: "zero", "black" or "blur".
         rank_pixels: Remove the pixels of the upsampled map, not whole patches.
+        threshold: Where localization cuts a map that is scaled from 0 to 1. Any further ones
+            add scores such as `iou_at_0.3`.
         side_by_side: Join neighbouring photos of different classes, each the other's rival.
         every_photo: On VOC and COCO, take each photo once, for its first class, not pairs.
         class_map: The model's class for each of the dataset's names, where they differ.
@@ -66,6 +70,7 @@ def evaluate(
         raise BicamError("methods is empty")
     parsed = [parse_method(method) for method in methods]
     check_choice("fill", fill, FILLS)
+    thresholds = thresholds_of(threshold)
     for name, value, least in (
         ("limit", limit, 1),
         ("steps", steps, 2),
@@ -101,13 +106,14 @@ def evaluate(
         {index: matched[data.names[index]] for index in used},
         tuple(trial.values.shape[2:]),
         boxes=not data.multi_label,
+        thresholds=thresholds,
         steps=steps,
         fill=fill,
         rank_pixels=rank_pixels,
         seed=seed,
         batch_size=batch_size or loaded.batch_size(blank),
     )
-    tasks = tasks_of(data, cases, job.classes, methods, metrics)
+    tasks = tasks_of(data, cases, job.classes, methods, metrics, thresholds)
     settings = {
         "job": "evaluate",
         **identify(loaded).fields,

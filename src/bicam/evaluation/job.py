@@ -62,6 +62,7 @@ class Scoring(Job):
     """The model's class for each of the dataset's."""
     grid: tuple[int, ...]
     boxes: bool
+    thresholds: list[float]
     steps: int | None
     fill: str
     rank_pixels: bool
@@ -178,7 +179,7 @@ class Scoring(Job):
         else:
             heat, signed = Geometry.whole(*target.shape).project(maps[0, 0].numpy()), True
         rival = None if decoded.item.case.rival is None else rival
-        return score_regions(heat, target, rival, void, self.boxes, signed)
+        return score_regions(heat, target, rival, void, self.boxes, signed, self.thresholds)
 
 
 def _joined(each: list[Any]) -> Explanation | Tensor:

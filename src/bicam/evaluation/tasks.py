@@ -28,6 +28,7 @@ def tasks_of(
     classes: dict[int, int],
     methods: Sequence[str],
     metrics: Sequence[str],
+    thresholds: Sequence[float],
 ) -> list[Task]:
     """A task per method or control, case and metric. `classes` are the model's for the data's."""
     described = [_describe(data, case, classes[case.target]) for case in cases]
@@ -39,7 +40,8 @@ def tasks_of(
             for metric in own_metrics:
                 key, photo = f"{metric}|{method}|{place}", storable(files[0])
                 names = {"key": key, "metric": metric, "method": method, "photo": photo}
-                facts = metric, resolved, annotations, name if method == "random" else None
+                cuts = thresholds if metric == "localization" else None
+                facts = metric, resolved, annotations, name if method == "random" else None, cuts
                 tasks.append(Task(Item(metric, method, name, case), names, files, facts))
     return tasks
 
