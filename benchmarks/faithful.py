@@ -11,6 +11,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +93,8 @@ def measure(args: argparse.Namespace) -> dict[str, list[Scores]]:
     known = defaultdict(dict, json.loads(path.read_text()) if path.exists() else {})
     fills_of = dict.fromkeys(args.point, ()) | dict.fromkeys(args.methods, args.fills)
     table: dict[str, list[Scores]] = {method: [] for method in fills_of}
-    cases = photos(model, args.dataset, args.tuning)
-    for number, (pixels, target, masks) in zip(range(args.limit), cases, strict=False):
+    cases = enumerate(photos(model, args.dataset, args.tuning))
+    for number, (pixels, target, masks) in islice(cases, args.skip, args.skip + args.limit):
         jobs = defaultdict(list)
         for method, fills in fills_of.items():
             table[method].append(scores := known[f"{key_of(method)} {number}"])
@@ -141,6 +142,7 @@ if __name__ == "__main__":
     parser.add_argument("--point", nargs="*", default=[], help="methods to score by pointing alone")
     parser.add_argument("--fills", nargs="+", default=["zero", "blur"])
     parser.add_argument("--limit", type=int, default=100)
+    parser.add_argument("--skip", type=int, default=0, help="leave out the first so many photos")
     parser.add_argument("--tuning", action="store_true", help="use the photos that are for tuning")
     parser.add_argument("--cache", type=Path, default=Path("runs/faithful"))
     arguments = parser.parse_args()

@@ -153,11 +153,11 @@ def agcam(model, image, target):
 
 
 class HandViT:
-    """A timm ViT on one image. `attend` is "full", "values", "cut" or "thorough"."""
+    """A timm ViT on one image. `attend` is "full", "values", "cut", "direct" or "thorough"."""
 
     def __init__(self, model, image, attend="full", balanced=False):
         self.model, self.balanced, self.biases, self.layers = model, balanced, [], []
-        self.true_norm = 0.3 if attend == "thorough" else 0
+        self.true_norm = {"thorough": 0.3, "direct": 0.4}.get(attend, 0)
         true_weights = {"full": 1, "thorough": 0.25}.get(attend, 0)
         x = model._pos_embed(model.patch_embed(image[None]))[0]
         for block in model.blocks:
@@ -167,7 +167,7 @@ class HandViT:
             n.S = n.Q @ n.K.mT * block.attn.scale
             n.A = n.S.softmax(-1)
             n.O = (true_weights * n.A + (1 - true_weights) * n.A.detach()) @ n.V
-            n.O = n.O.detach().requires_grad_() if attend == "cut" else n.O
+            n.O = n.O.detach().requires_grad_() if attend in ("cut", "direct") else n.O
             n.merged = n.O.transpose(0, 1).flatten(1)
             n.branch = self.linear(block.attn.proj, n.merged)
             n.middle = x + n.branch

@@ -112,12 +112,25 @@ def test_bicam_plus_is_the_default_and_matches_its_formula():
         assert_same(result.values[1, target], smoothed(attended, 1, 6, 1))
 
 
-def test_pooled_patches_add_their_own_terms():
+def test_direct_adds_the_pooled_patches_own_terms():
     module, inputs = zoo.build("timm-vit-mean")
-    attended, tokens, _ = plain_plus_terms(module, inputs[1], 4, "cut")
-    for direct, weight in ((True, 2), (False, 0)):
-        result = bicam.explain(module, inputs, target=4, direct=direct)
-        assert_same(result.values[1, 0], smoothed(attended + weight * tokens[1:].mean(0), 1, 6, 1))
+    attended, *_ = plain_plus_terms(module, inputs[1], 4, "cut")
+    assert_same(bicam.explain(module, inputs, target=4).values[1, 0], smoothed(attended, 1, 6, 1))
+    attended, tokens, _ = plain_plus_terms(module, inputs[1], 4, "direct")
+    result = bicam.explain(module, inputs, target=4, direct=True)
+    assert_same(result.values[1, 0], smoothed(attended + 2 * tokens[1:].mean(0), 1, 6, 1))
+
+
+@pytest.mark.parametrize(("task", "direct"), [("single-label", True), ("regression", False)])
+def test_swins_classes_get_the_direct_terms_and_its_values_do_not(task, direct):
+    module, inputs = zoo.build("timm-swin")
+    model = bicam.load(module, task=task)
+    usual, same, other = (
+        bicam.explain(model, inputs, target=1, direct=each).values
+        for each in (None, direct, not direct)
+    )
+    assert_same(usual, same)
+    assert not torch.allclose(usual, other)
 
 
 @pytest.mark.parametrize("family", ["timm-vit", "timm-vit-mean"])

@@ -35,7 +35,7 @@ def both_terms(tracer: Tracer, plan: Plan, rivals: float, centring: float) -> Te
     structure, trace = tracer.structure, tracer.trace(plan._replace(tokens=True))
     window, blocks = structure.last_share(WINDOW), _blocks(trace)
     if not blocks.layers:
-        raise BicamError(f"the only attention of {tracer.model.name} is a pool: leave out thorough")
+        raise BicamError(f"{tracer.model.name} has only a pool, and no blocks with tokens to read")
     upper = Trace(trace.logits, [layer for layer in trace.layers if layer.site in window])
     results = [layer.result for layer in blocks.layers]
 

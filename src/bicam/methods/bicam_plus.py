@@ -6,9 +6,9 @@
 
 with `alpha = softmax(S / temperature)` over the last two thirds of the layers, then smoothed.
 
-Where the head pools patches, each patch's own token . gradient is added. `thorough` lets the
-gradient back through attention, so that every model has such terms. `fine` lets it through `V`
-down to the input, and adds each pixel's term.
+`direct` adds each pooled patch's own token . gradient. `thorough` lets the gradient back through
+attention, so that every model has such terms. `fine` lets it through `V` down to the input, and
+adds each pixel's term.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,8 +25,8 @@ from bicam.methods.bicam import WINDOW, evidence, rules_for, tempered
 from bicam.tracing import Flow, Plan, Pooling, Rules, Structure, Tracer
 
 RIVALS = 0.7
-DIRECT = 2.0
-"""The weight of the pooled patches' own terms."""
+DIRECT, DIRECT_SPREAD = 2.0, 0.4
+"""The weight of the patches' own terms, which help only with that share of a spread's gradient."""
 
 FINEST_OF = 5 / 6
 """The thorough map has the finest grid of these last layers. A first stage's cells are noise."""
@@ -69,9 +69,19 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
     return (attended + 2 * tokens) / 3
 
 
-def _has_direct_terms(structure: Structure) -> bool:
-    """Whether the head pools patches. A value has no zero for their terms to be measured from."""
-    if structure.rows or structure.pooling is Pooling.ATTENTION or structure.readout.has_values:
+def _direct(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
+    structure, rules = tracer.structure, rules._replace(through_spread=DIRECT_SPREAD)
+    keep, sites = tempered(structure.rows, tuning.temperature), structure.last_share(WINDOW)
+    terms = both_terms(tracer, Plan(keep, Flow.CUT, sites, rules), rivals, tuning.centring)
+    return terms.attended + DIRECT * terms.tokens
+
+
+def _suits_direct(structure: Structure) -> bool:
+    """Whether the head pools the patches of windows or stages, as Swin's does.
+
+    A value has no zero for their terms to be measured from.
+    """
+    if structure.rows or structure.pooling is not Pooling.MIXED or structure.readout.has_values:
         return False
     sites = structure.last_share(WINDOW)
     return all(site.block for site in sites) and not all(site.is_pool for site in sites)
@@ -106,7 +116,7 @@ def bicam_plus(
     *,
     thorough: bool = False,
     fine: bool | None = None,
-    direct: bool = True,
+    direct: bool | None = None,
     balanced: bool = True,
     rivals: float = RIVALS,
     temperature: float | None = None,
@@ -117,18 +127,17 @@ def bicam_plus(
     pairs = zip(given, _usual(structure, thorough), strict=True)
     tuning = Tuning(*(usual if own is None else own for own, usual in pairs))
     rows, rules = structure.rows, rules_for(structure, balanced)
-    if thorough and fine:
-        raise BicamError("thorough and fine are two kinds of map: choose one")
+    if [thorough, fine, direct].count(True) > 1:
+        raise BicamError("thorough, fine and direct are three kinds of map: choose one")
     if thorough:
         return _smoothed(_thorough(tracer, rules, rivals, tuning), tuning.smoothing)
-    if hides_evidence(structure, tracer.modules) if fine is None else fine:
+    if fine is None and not direct:
+        fine = hides_evidence(structure, tracer.modules)
+    if fine:
         return _fine(tracer, rules, rivals, tuning)
-    keep, sites = tempered(rows, tuning.temperature), structure.last_share(WINDOW)
-    if direct and _has_direct_terms(structure):
-        plan = Plan(keep, Flow.CUT, sites, rules)
-        attended, tokens, _ = both_terms(tracer, plan, rivals, tuning.centring)
-        return _smoothed(attended + DIRECT * tokens, tuning.smoothing)
-    trace = tracer.cut(keep, sites, rules)
+    if _suits_direct(structure) if direct is None else direct:
+        return _smoothed(_direct(tracer, rules, rivals, tuning), tuning.smoothing)
+    trace = tracer.cut(tempered(rows, tuning.temperature), structure.last_share(WINDOW), rules)
     maps = trace.linear_maps(
         tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, tuning.centring)
     )
