@@ -8,13 +8,14 @@ from bicam.errors import BicamError
 
 if TYPE_CHECKING:
     from bicam.adversarial import Detector, attack
+    from bicam.asking import ask
     from bicam.evaluation import check, evaluate, faithfulness, localization, randomised, similarity
     from bicam.explanation import Explanation, compare, explain
     from bicam.images import Preprocess
     from bicam.models import Model, load
     from bicam.scanning import ScanRun, scan
     from bicam.training import train
-    from bicam.viewer import view
+    from bicam.viewer import view, view_answer
 
 __all__ = [
     "SAMPLE",
@@ -24,6 +25,7 @@ __all__ = [
     "Model",
     "Preprocess",
     "ScanRun",
+    "ask",
     "attack",
     "check",
     "compare",
@@ -37,6 +39,7 @@ __all__ = [
     "similarity",
     "train",
     "view",
+    "view_answer",
 ]
 
 SAMPLE = Path(__file__).with_name("sample.jpg")
@@ -45,13 +48,14 @@ SAMPLE = Path(__file__).with_name("sample.jpg")
 # Imported on first use, so that `bicam --help` does not wait for torch.
 _HOMES = {
     "adversarial": ("Detector", "attack"),
+    "asking": ("ask",),
     "evaluation": ("check", "evaluate", "faithfulness", "localization", "randomised", "similarity"),
     "explanation": ("Explanation", "compare", "explain"),
     "images": ("Preprocess",),
     "models": ("Model", "load"),
     "scanning": ("ScanRun", "scan"),
     "training": ("train",),
-    "viewer": ("view",),
+    "viewer": ("view", "view_answer"),
 }
 
 

@@ -8,6 +8,8 @@ PERCENTILE = 97
 """The scale ends at this percentile of the magnitudes, so that a few outliers do not set it."""
 GREY = (0.30, 0.96)
 """The photo's black and white under a map."""
+DEPENDENCE = 4.0
+"""A word has its full colour if the photo changes its log-probability by this much."""
 
 
 def colour_limit(values: np.ndarray) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from bicam.cli import adversarial, comparing, datasets, pictures
+from bicam.cli import adversarial, asking, comparing, datasets, pictures
 from bicam.cli.output import complain
 from bicam.errors import BicamError, first_line, is_out_of_memory
 
@@ -30,6 +30,7 @@ def build() -> typer.Typer:
         pictures.explain,
         pictures.view,
         comparing.compare,
+        asking.ask,
         datasets.scan,
         datasets.evaluate,
         datasets.train,

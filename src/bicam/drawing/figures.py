@@ -13,6 +13,7 @@ from bicam.files import PathLike, mark, save_output
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 INK, FAINT = "#1c2026", "#667080"
+MISSING_GLYPH = "Glyph .* missing from"
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 """Text options under which a user's `$` stays a dollar sign."""
 
@@ -28,7 +29,7 @@ class Picture(Figure):
 def encode(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        warnings.filterwarnings("ignore", MISSING_GLYPH)
         figure.savefig(buffer, format=kind, facecolor="white", **_marked(kind))
     return buffer.getvalue()
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 from bicam import palette
 from bicam.drawing.figures import FAINT, INK, PLAIN, Picture
+from bicam.drawing.passages import Passage, Typeset
 from bicam.errors import BicamError, check_share, printable
 from bicam.images import Geometry
 
@@ -72,9 +73,13 @@ class Style:
 
 
 def draw_maps(
-    rows: Sequence[Row], note: str = "", photos: bool = True, style: Style | None = None
+    rows: Sequence[Row],
+    note: str = "",
+    photos: bool = True,
+    style: Style | None = None,
+    passage: Passage | None = None,
 ) -> Figure:
-    """Each row's photo, followed by its panels."""
+    """Each row's photo, followed by its panels, under any passage."""
     style = style or Style()
     longest = max(len(row.panels) for row in rows)
     columns = math.ceil(longest / math.ceil(longest / _PER_LINE))
@@ -82,7 +87,9 @@ def draw_maps(
     shapes = [row.photo.shape[0] / row.photo.shape[1] for row, _ in lines]
     heights = [_WIDTH * min(max(shape, 0.2), 1.4) for shape in shapes]
     width = (columns + photos) * (_WIDTH + _GAP) + _GAP
-    height = sum(heights) + len(lines) * (_ABOVE + _BELOW) + 0.25 * bool(note)
+    text = Typeset(passage, _GAP, width) if passage else None
+    head = text.height if text else 0
+    height = head + sum(heights) + len(lines) * (_ABOVE + _BELOW) + 0.25 * bool(note)
     figure = Picture(figsize=(width, height), dpi=120)
 
     def axes(column: int, top: float, tall: float) -> Axes:
@@ -91,7 +98,9 @@ def draw_maps(
             (left / width, 1 - (top + tall) / height, _WIDTH / width, tall / height)
         )
 
-    top = _ABOVE
+    if text:
+        text.draw(figure)
+    top = head + _ABOVE
     for (row, start), tall in zip(lines, heights, strict=True):
         if photos and start == 0:
             _show(axes(0, top, tall), row.photo, "", row.title)

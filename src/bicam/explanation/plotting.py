@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
-from bicam.drawing import Panel, Row, Style, draw_maps
+from bicam import palette
+from bicam.drawing import Panel, Passage, Row, Style, draw_maps
 from bicam.errors import BicamError
+from bicam.explanation.answer import times
 
 if TYPE_CHECKING:
     from bicam.explanation.result import Explanation
@@ -21,6 +23,8 @@ def plot(
     first = results[0]
     if any(len(result) != len(first) for result in results):
         raise BicamError("explanations drawn side by side must be of the same images")
+    if first.answer:
+        return _plot_answer(results, limit, style)
     notes = []
     if len(first) > limit:
         notes.append(f"The first {limit} of {len(first)} images.")
@@ -38,6 +42,30 @@ def plot(
         else:
             rows.append(Row(first.photos[image], title, [p for group in each for p in group]))
     return draw_maps(rows, " ".join(notes), style=style)
+
+
+def _plot_answer(results: Sequence["Explanation"], limit: int, style: Style | None) -> Figure:
+    """The words that the user chose or, of a whole answer, those that depend on the photo."""
+    first, answer = results[0], results[0].answer
+    assert answer is not None
+    if any(result.text != first.text for result in results):
+        raise BicamError("explanations drawn side by side must be of the same answer")
+    rows, note = [], ""
+    for result in results:
+        words = result.classes[0].tolist()
+        is_whole = len(words) == len(answer.spans)
+        shown = answer.most_dependent(words, limit) if is_whole else words[:limit]
+        if len(shown) < len(words):
+            which = "that depend most on the photo" if is_whole else "that were chosen first"
+            note = f"Of {len(words)} words, those {which}."
+        each = [panel(result, words.index(word), named=len(results) > 1) for word in shown]
+        rows.append(Row(first.photos[0], Path(first.sources[0] or "").name, each))
+    pieces = [
+        (text, None if word is None else answer.dependence[word] / palette.DEPENDENCE)
+        for text, word in answer.pieces()
+    ]
+    key = "Red words are likelier with the photo than without it, and blue ones less likely."
+    return draw_maps(rows, note, style=style, passage=Passage(answer.question, pieces, key))
 
 
 def panels(result: "Explanation", limit: int = LIMIT, named: bool = False) -> list[Panel]:
@@ -62,7 +90,9 @@ def panel(result: "Explanation", index: int, named: bool = False) -> Panel:
         facts.append(f"{what} {result.scores[0, index]:.4g}".replace(" -", " \u2212"))
     else:
         facts.append(f"p = {result.probabilities[0, column]:.3g}")
-    if result.signed:
+    if result.answer:
+        facts.append(f"{times(result.answer.dependence[column])} with the photo")
+    elif result.signed:
         facts.append(f"PNR {result.pnr[0, index]:.3g}")
     subtitle, of_value = "  ·  ".join(facts), result.readout.shows_values
     geometry = result.geometry[0]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bicam.errors import BicamError, failing_as
+from bicam.explanation.answer import Answer
 from bicam.files import PathLike, load_tensors, save_tensors
 from bicam.images import Geometry
 from bicam.labels import labels_for
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 VERSION = 2
-"""Version 1 had no regression, and its grids all start at the corner of the view."""
+"""Version 1 had no regression and no answers, and its grids all start at the corner of the view."""
 _TENSORS = ("values", "classes", "logits", "versus")
 _PER_IMAGE = ("geometry", "photos", "sources")
 _SHARED = ("names", "method", "settings", "signed", "fast_path", "model", "task", "synonyms")
@@ -57,6 +58,8 @@ class Explanation:
     """Each image's path, if it had one."""
     synonyms: bool = True
     """Whether commas in the names part synonyms. In a prompt they are text."""
+    answer: Answer | None = None
+    """From `ask`: the answer whose words are the classes."""
 
     @cached_property
     def labels(self) -> list[list[str]]:
@@ -77,6 +80,16 @@ class Explanation:
         """The explained outputs' values, `[images, classes]`, less that of any `versus`."""
         own = self.logits.gather(1, self.classes)
         return own if self.versus is None else own - self.logits.gather(1, self.versus[:, None])
+
+    @property
+    def text(self) -> str | None:
+        """From `ask`: the whole answer."""
+        return self.answer.text if self.answer else None
+
+    @property
+    def dependence(self) -> Tensor | None:
+        """From `ask`: `log(p with the photo / p without)` of each word, `[images, classes]`."""
+        return torch.tensor(self.answer.dependence)[self.classes] if self.answer else None
 
     @property
     def positive(self) -> Tensor:
@@ -120,7 +133,8 @@ class Explanation:
         """Each photo and a panel per class, beside those of `others` for the same photos.
 
         It draws at most 12 photos, with the 12 most probable classes of each. Given your own
-        axes as `ax`, it draws there the one map that `image` and `index` pick.
+        axes as `ax`, it draws there the one map that `image` and `index` pick. An answer is
+        written above a panel for each word that depends on the photo.
         """
         from bicam.drawing import Style, draw_panel
         from bicam.explanation.plotting import panel, plot
@@ -189,6 +203,8 @@ class Explanation:
         tensors |= {f"photo.{i}": torch.from_numpy(photo) for i, photo in enumerate(self.photos)}
         fields = {name: getattr(self, name) for name in (*_SHARED, "sources")}
         fields["geometry"] = [asdict(geometry) for geometry in self.geometry]
+        if self.answer:
+            fields["answer"] = asdict(self.answer)
         save_tensors(path, "explanation", VERSION, tensors, fields)
 
     @classmethod
@@ -197,5 +213,7 @@ class Explanation:
         with failing_as(f"{path} is damaged", KeyError, TypeError):
             fields |= {name: tuple(fields[name]) for name in ("names", "sources")}
             fields["geometry"] = tuple(map(Geometry.from_dict, fields["geometry"]))
+            if "answer" in fields:
+                fields["answer"] = Answer.from_dict(fields["answer"])
             photos = [tensors.pop(f"photo.{i}").numpy() for i in range(len(fields["sources"]))]
             return cls(**{"versus": None, **tensors, **fields}, photos=tuple(photos))

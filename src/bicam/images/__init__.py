@@ -6,6 +6,7 @@ from bicam.images.inputs import Extras, Inputs, read_extras, rows_of
 from bicam.images.preprocess import Preprocess
 from bicam.images.reading import Photo, find_images, read_photo, small_copy
 from bicam.images.sources import Entry, Images, class_names_of, list_images
+from bicam.images.views import Views, measure_views
 
 __all__ = [
     "Batch",
@@ -19,10 +20,12 @@ __all__ = [
     "Prepared",
     "Preprocess",
     "Progress",
+    "Views",
     "class_names_of",
     "each_batch",
     "find_images",
     "list_images",
+    "measure_views",
     "prepare",
     "read_extras",
     "read_photo",

@@ -1,6 +1,6 @@
 """Measuring where a pipeline's output lies in the photo."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -15,22 +15,32 @@ Locator = Callable[[Run, int, int], Box | None]
 
 
 def by_ramps(run: Run, height: int, width: int) -> Box | None:
-    """Brightness encodes the position. Exact, where the pipeline only scales brightness.
+    """Brightness encodes the position. Exact, where the pipeline only scales brightness."""
+    return read_ramps([_grey(run, levels) for levels in ramps(height, width)], height, width)
+
+
+def ramps(height: int, width: int) -> Iterator[np.ndarray]:
+    """The grey levels of four photos: black, white, a falling ramp and a rising one.
 
     The ramps run diagonally, so that their rounding to 8 bits averages out along both axes.
     """
     down, across = ((np.arange(n, dtype=np.float32) + 0.5) / n for n in (height, width))
-    black, white = (_grey(run, np.full((height, width), level, np.uint8)) for level in (0, 255))
+    for level in (0, 255):
+        yield np.full((height, width), level, np.uint8)
+    for y in (down, 1 - down):
+        yield (np.add.outer(y, across) * 127.5).round().astype(np.uint8)
+
+
+def read_ramps(outputs: Sequence[np.ndarray], height: int, width: int) -> Box | None:
+    """The part of the photo that a pipeline shows, from what it made of the `ramps`."""
+    black, white, *slopes = outputs
     span = white - black
     inside = np.abs(span) > 0.99 * np.abs(span).max()  # Padding is the same in both.
     if not inside.any():
         return None
     rows, cols = _middle(inside.any(1)), _middle(inside.any(0))
     cells = np.ix_(rows, cols)
-    falling, rising = (
-        (_grey(run, (np.add.outer(y, across) * 127.5).round()) - black)[cells] / span[cells]
-        for y in (down, 1 - down)
-    )
+    falling, rising = ((slope - black)[cells] / span[cells] for slope in slopes)
     if min(len(rows), len(cols)) < 2 or not np.isfinite(falling + rising).all():
         return None
     ys, xs = (falling - rising + 0.5).mean(1), (falling + rising - 0.5).mean(0)

@@ -8,6 +8,7 @@ from bicam.models.readout import (
     ONE_OUTPUT,
     REGRESSION,
     SINGLE_LABEL,
+    WORDS,
     Reading,
     Readout,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "ONE_OUTPUT",
     "REGRESSION",
     "SINGLE_LABEL",
+    "WORDS",
     "Model",
     "Reading",
     "Readout",

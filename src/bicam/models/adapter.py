@@ -17,6 +17,7 @@ NO_HEAD = (
     "{name} is a backbone with no classification head: wrap it in a module that returns logits, "
     "fit a head with `bicam train head`, give prompts if it has a text tower, or use compare"
 )
+TEXT_ONLY = "{name} is a text-only model, which sees no image"
 
 
 def lineage(module: nn.Module) -> frozenset[str]:
@@ -85,6 +86,10 @@ class Adapter(ABC):
     def task(self, module: Any) -> str | None:
         """What the model's config says that it was trained for."""
         return None
+
+    def writes(self, module: Any) -> bool:
+        """Whether it generates text."""
+        return False
 
     def projects(self, module: Any) -> bool:
         """Whether what looks like its head is a CLIP tower's projection."""

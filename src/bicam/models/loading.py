@@ -26,6 +26,7 @@ from bicam.models.prompts import Prompted, read_prompts
 from bicam.models.readout import EMBEDDING, MULTI_LABEL, REGRESSION, SINGLE_LABEL, TASKS, Readout
 from bicam.models.registry import ADAPTERS, library_model, unwrap
 from bicam.models.towers import OPEN_CLIP_CONFIG, create_open_clip, open_clip_from, towers_of
+from bicam.models.vision_language import with_processor, writes_words
 from bicam.models.weights import PEFT_CONFIG, FullWeights, PeftWeights, Weights, read_weights
 
 Source = Model | nn.Module | PathLike
@@ -60,7 +61,8 @@ def load(
         weights: A fine-tune of that architecture: a checkpoint, a saved folder or a PEFT adapter.
             The head takes its size.
         weights_key: Which set of weights to take from a file with several, such as "model_ema".
-        preprocess: A `Preprocess`, a torchvision pipeline or an image processor.
+        preprocess: A `Preprocess`, a torchvision pipeline or an image processor. For a
+            vision-language model, its processor.
         labels: Class names in order, or a text or JSON file of them.
         task: "single-label" (softmax), "multi-label" (sigmoid), "regression" (values) or
             "embedding" (for `compare`).
@@ -157,6 +159,8 @@ def open_model(
         if texts:
             model = _with_prompts(model, texts, tokenizer or getattr(preprocess, "tokenizer", None))
 
+    if output is None and task is None and model.output is None and writes_words(model):
+        return with_processor(replace(model, **given), preprocess)
     towers = towers_of(_without_prompts(model.module)) if is_encoder else None
     if (
         towers
@@ -310,7 +314,7 @@ def _describe(module: nn.Module, name: str | None = None, download: bool = False
         labels = adapter.labels(inner)
         task = adapter.task(inner)
         with suppress(BicamError):  # Tensors need none. Photos make `Model` ask again, and raise.
-            preprocess = adapter.preprocess(inner, download)
+            preprocess = None if adapter.writes(inner) else adapter.preprocess(inner, download)
     return Model(module, name or type(module).__name__, preprocess, labels, task)
 
 

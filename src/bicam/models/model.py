@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar, final
+from typing import Any, TypeVar, final
 
 import torch
 from torch import Tensor, nn
@@ -49,9 +49,12 @@ class Model:
     prompts: tuple[str, ...] | None = None
     stated_device: bool = False
     """Whether the user chose the device, so that a cluster's workers must keep to its kind."""
+    processor: Any = None
+    """A vision-language model's, in place of `preprocess`."""
 
     def __repr__(self) -> str:
-        return f"Model({self.name}; {self.task}; {self.preprocess or 'preprocessing unknown'})"
+        steps = type(self.processor).__name__ if self.processor else self.preprocess
+        return f"Model({self.name}; {self.task}; {steps or 'preprocessing unknown'})"
 
     @property
     def task(self) -> str:
@@ -82,6 +85,7 @@ class Model:
 
         A caller who knows that there is none saves the search with `may_squash`.
         """
+        self._refuse_words()
         weight = self._weight()
         inputs = inputs.to(weight.device, weight.dtype)
         if self.stated_task == EMBEDDING:
@@ -102,6 +106,10 @@ class Model:
         outputs, sigmoid = logits or (outputs, False)
         readout = Readout.of(outputs.shape[1], self.stated_task, self.labels, sigmoid)
         return Reading(readout.columns(outputs.float()), readout, logits is not None)
+
+    def _refuse_words(self) -> None:
+        if self.processor:
+            raise BicamError(f"{self.name} answers questions in words, and has no classes: use ask")
 
     def __call__(self, inputs: Inputs | Tensor) -> Tensor:
         return self.read(inputs if isinstance(inputs, Inputs) else Inputs(inputs)).columns
@@ -156,6 +164,7 @@ class Model:
         return max(1, usual * 256**2 // (memory * max(256**2, image[0].numel())))
 
     def require_preprocess(self) -> Preprocess:
+        self._refuse_words()
         if steps := self.preprocess or self._own_preprocess:
             return steps
         raise BicamError(

@@ -15,6 +15,8 @@ TASKS = (SINGLE_LABEL, MULTI_LABEL, REGRESSION, EMBEDDING)
 """What a user may state."""
 ONE_OUTPUT = "one-output"
 """One number z and no stated task. It is shown as a value, and class 0 still means -z."""
+WORDS = "words"
+"""The log-probability of each word of a vision-language model's answer, after those before it."""
 
 
 @final
@@ -77,6 +79,8 @@ class Readout:
         """NaN for a regression or a cosine, which have none."""
         if self.task in (REGRESSION, EMBEDDING):
             return torch.full_like(columns, torch.nan)
+        if self.task == WORDS:
+            return columns.exp()
         return columns.softmax(-1) if self.task == SINGLE_LABEL else columns.sigmoid()
 
     def shown(self, columns: Tensor) -> Tensor:

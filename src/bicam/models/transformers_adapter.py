@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bicam.errors import BicamError, failing_as
 from bicam.images import Preprocess
 from bicam.labels import read_labels
-from bicam.models.adapter import NO_HEAD, Adapter, State, check_fit, lineage
+from bicam.models.adapter import NO_HEAD, TEXT_ONLY, Adapter, State, check_fit, lineage
 from bicam.models.hub import CONFIG, Files, cached, resolve
 from bicam.models.readout import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bicam.models.timm_adapter import Timm, timm_preprocess
@@ -30,6 +30,10 @@ TOKENIZER_FILES = (
     *("spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
 )
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_CHAT_FILES = (
+    *("chat_template.jinja", "chat_template.json", "added_tokens.json"),
+    "video_preprocessor_config.json",
+)
 
 
 @contextmanager
@@ -104,9 +108,47 @@ def image_processor_of(module: Any) -> Any:
     return _read(AutoImageProcessor, files.folder)
 
 
+def chat_processor_of(module: Any) -> Any:
+    from transformers import AutoProcessor
+
+    files = _origin(module, download=True)
+    if not files or not [name for name in _PROCESSORS if files.find(name)]:
+        raise BicamError(
+            f"{type(module).__name__} comes with no processor: give load() one as preprocess"
+        )
+    for name in (*TOKENIZER_FILES, *_CHAT_FILES):
+        files.find(name)
+    with failing_as(f"cannot use the processor of {files}"):
+        return _read(AutoProcessor, files.folder)
+
+
+def _sees_and_writes(config: Any) -> bool:
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _check_not_text_only(config: Any, name: str) -> None:
+    import transformers as tf
+
+    kinds = (
+        tf.MODEL_FOR_CAUSAL_LM_MAPPING,
+        tf.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        tf.MODEL_FOR_MASKED_LM_MAPPING,
+    )
+    if not hasattr(config, "vision_config") and any(type(config) in kind for kind in kinds):
+        raise BicamError(TEXT_ONLY.format(name=name))
+
+
 @lru_cache(maxsize=32)
 def _parameters(forward: Any) -> list[str]:
     return list(inspect.signature(forward).parameters)
+
+
+def _from(files: Files, module: Any) -> Any:
+    module.name_or_path = module.config.name_or_path = str(files)
+    module.bicam_files = files
+    return module
 
 
 def _has_gaps(names: dict[int, str]) -> bool:
@@ -132,6 +174,9 @@ class Transformers(Adapter):
 
         assert isinstance(source, Files)
         config = _read(AutoConfig, source.folder)
+        if _sees_and_writes(config):
+            return self._vision_language(source, config, pretrained)
+        _check_not_text_only(config, str(source))
         if headless or not pretrained:
             config.num_labels = config.num_labels or 2  # A head to be resized.
         if pretrained:
@@ -141,9 +186,23 @@ class Transformers(Adapter):
                 module = AutoModelForImageClassification.from_config(
                     config, dtype=torch.float32, trust_remote_code=False
                 )
-        module.name_or_path = module.config.name_or_path = str(source)
-        module.bicam_files = source
-        return module
+        return _from(source, module)
+
+    def _vision_language(self, files: Files, config: Any, pretrained: bool) -> nn.Module:
+        import torch
+        from transformers import AutoModelForImageTextToText
+
+        if not pretrained:
+            module = AutoModelForImageTextToText.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+            return _from(files, module)
+        files.weights()
+        files.find("generation_config.json")  # It names the tokens that end an answer.
+        options = {"config": config, "dtype": torch.float32, "weights_only": True}
+        module, report = _read_model(AutoModelForImageTextToText, files.folder, **options)
+        check_fit(report["missing_keys"], (), [key for key, *_ in report["mismatched_keys"]])
+        return _from(files, module)
 
     def create_encoder(self, source: Files) -> nn.Module:
         import torch
@@ -164,9 +223,10 @@ class Transformers(Adapter):
         module, report = _read_model(kind, source.folder, **options)
         missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
         check_fit(missing, (), [key for key, *_ in report["mismatched_keys"]])
-        module.name_or_path = module.config.name_or_path = str(source)
-        module.bicam_files = source
-        return module
+        return _from(source, module)
+
+    def writes(self, module: Any) -> bool:
+        return module.can_generate()
 
     def embedding(self, module: Any, returned: Any) -> Any:
         """ViT's pooler is a dense layer that most checkpoints never trained, so it is left out."""

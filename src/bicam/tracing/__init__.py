@@ -11,6 +11,7 @@ from bicam.tracing.residuals import Residuals
 from bicam.tracing.rules import BALANCED, HELD_NORMS, PLAIN, Rules
 from bicam.tracing.steps import Steps
 from bicam.tracing.structure import Changed, Pooling, Site, Structure
+from bicam.tracing.tower import Tower, TowerPass, tower_of
 from bicam.tracing.trace import Trace, gradients
 from bicam.tracing.tracer import Tracer
 
@@ -36,10 +37,13 @@ __all__ = [
     "Site",
     "Steps",
     "Structure",
+    "Tower",
+    "TowerPass",
     "Trace",
     "Tracer",
     "differentiable",
     "gradients",
     "structure_of",
+    "tower_of",
     "weight_gradient",
 ]

@@ -86,6 +86,12 @@ class TokenMap:
     def same_as(self, other: "TokenMap") -> bool:
         return self.grid == other.grid and torch.equal(self.cells, other.cells)
 
+    def without_heads(self, keys: int) -> tuple["TokenMap", int]:
+        """The map that heads share, and their number: the groups of keys in a row that agree."""
+        by_group = self.cells.view(-1, keys)
+        heads = math.gcd(*by_group.unique_consecutive(dim=0, return_counts=True)[1].tolist())
+        return TokenMap(self.grid, by_group[::heads].flatten(), 1), heads
+
     def paint(self, values: Tensor) -> Tensor:
         """`[..., images, tokens]` to `[..., images, rows, cols]`. Tokens of one cell add up."""
         if self._run:

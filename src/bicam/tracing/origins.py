@@ -24,7 +24,7 @@ _FEW = 16
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
 _SHIFTS = {"cat", "roll", "flip", "constant_pad_nd"}
-_PICKS = {"index", "index_select", "gather", "scatter", "index_put", "index_copy"}
+_PICKS = {"index", "index_select", "gather", "scatter", "index_put", "index_copy", "masked_scatter"}
 _MOVES = {
     *_SHIFTS,
     *_PICKS,

@@ -1,7 +1,6 @@
 """Finding a model's `Structure`, once per shape of input, and remembering it while it holds."""
 
 import logging
-import math
 import pickle
 import random
 from collections.abc import Hashable, Sequence
@@ -19,7 +18,6 @@ from bicam.images import Inputs
 from bicam.models import Model, Reading
 from bicam.tracing import graphs
 from bicam.tracing.fast import FastPass
-from bicam.tracing.grids import TokenMap
 from bicam.tracing.memory import Memory
 from bicam.tracing.passes import Flow, Plan
 from bicam.tracing.refusals import check_survey, is_for_video
@@ -231,10 +229,9 @@ def _sites(calls: list[Call], read: list[Tensor | None]) -> list[Site]:
     sites = []
     for number, call in enumerate(calls):
         assert call.keys is not None
-        by_group = call.keys.cells.view(-1, call.shape[1])
-        heads = _heads(by_group)
+        keys, heads = call.keys.without_heads(call.shape[1])
         site = Site(
-            keys=TokenMap(call.keys.grid, by_group[::heads].flatten(), 1),
+            keys=keys,
             outer=call.keys.outer,
             heads=heads,
             shape=call.shape,
@@ -246,12 +243,6 @@ def _sites(calls: list[Call], read: list[Tensor | None]) -> list[Site]:
         )
         sites.append(site)
     return sites
-
-
-def _heads(by_group: Tensor) -> int:
-    """How many groups of keys in a row have the same places."""
-    runs = by_group.unique_consecutive(dim=0, return_counts=True)[1]
-    return math.gcd(*runs.tolist())
 
 
 def _check_one_view(model: Model, sites: list[Site]) -> None:

@@ -46,11 +46,7 @@ function listClasses() {
   Object.assign($("note"), { textContent: sentences.join(" "), hidden: !sentences.length });
 }
 
-// This scrolls the list alone, where scrollIntoView would also move a notebook around it.
-function revealChosen() {
-  const list = $("classes"), { offsetTop, offsetHeight } = rowOf(view.slot);
-  list.scrollTop = Math.min(offsetTop, Math.max(list.scrollTop, offsetTop + offsetHeight - list.clientHeight));
-}
+const revealChosen = () => scrollWithin($("classes"), rowOf(view.slot));
 
 function clearSearch() {
   $("search").value = "";

@@ -10,4 +10,9 @@ function element(tag, properties, ...children) {
   return node;
 }
 
+// This scrolls the list alone, where scrollIntoView would also move a notebook around it.
+function scrollWithin(list, { offsetTop, offsetHeight }) {
+  list.scrollTop = Math.min(offsetTop, Math.max(list.scrollTop, offsetTop + offsetHeight - list.clientHeight));
+}
+
 $("about").textContent = $("about").title = [data.model, data.method, data.task].join("  \u00b7  ");

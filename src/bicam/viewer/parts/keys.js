@@ -27,5 +27,5 @@ onKeys({
   "Shift+ArrowRight": () => movePin(0, 1),
 }, ["Shift", "arrows"], "patches");
 if (data.photos.length > 1) onKeys({ "[": () => stepPhoto(-1), "]": () => stepPhoto(1) }, ["[", "]"], "photos");
-onKeys({ Escape: () => compare(null) }, ["Esc"], "stop comparing, unpin");
+onKeys({ Escape: () => compare(null) }, ["Esc"], data.columns === "words" ? "unpin" : "stop comparing, unpin");
 onKeys({ Escape: () => adjust({ patch: null }) });

@@ -23,6 +23,10 @@ const WORDS = {
     column: "value", up: "raises", down: "lowers", asking: "What raises ", against: " above ", kept: "first",
     number: (value) => minus(String(Number(value.toPrecision(4)))), ranked: false,
   },
+  words: {
+    column: "word", up: "helps", down: "hurts", asking: "Why ", against: ", and not ", kept: "chosen",
+    number: percent, ranked: false,
+  },
 }[data.columns];
 
 const nameOf = (slot) => data.short[view.maps.classes[slot]];

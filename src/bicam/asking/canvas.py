@@ -1,0 +1,74 @@
+"""One grid over the photo, on which the maps of its tiles and its overview add up."""
+
+from collections.abc import Iterable, Sequence
+from typing import final
+
+import torch
+from torch import Tensor
+
+from bicam.images import Box, Geometry, Views
+from bicam.tracing import Axis, Grid
+
+_SNAP = 0.25
+"""A measured edge within this share of a cell of the photo's own edge is that edge."""
+
+
+def covering(grids: Iterable[Grid]) -> Grid:
+    """The grid that spans all of these, with the cells of the finest."""
+    return Grid(*map(_spanning, zip(*grids, strict=True)))
+
+
+def _spanning(axes: Sequence[Axis]) -> Axis:
+    start, end = min(axis.start for axis in axes), max(axis.end for axis in axes)
+    finest = min(axis.pitch for axis in axes)
+    alike = [axis.pitch for axis in axes if axis.pitch < 1.1 * finest]  # Each has its own error.
+    cells = round((end - start) * len(alike) / sum(alike))
+    return Axis(cells, start, (end - start) / cells)
+
+
+def _snapped(axis: Axis, side: int) -> Axis:
+    start, end = (
+        edge if abs(found - edge) < _SNAP * axis.pitch else found
+        for found, edge in ((axis.start, 0), (axis.end, side))
+    )
+    return Axis(axis.cells, start, (end - start) / axis.cells)
+
+
+@final
+class Canvas:
+    """For maps that lie on this grid of each view, in a photo of this height and width."""
+
+    def __init__(self, views: Views, grid: Grid, size: tuple[int, int]) -> None:
+        self._parts = {
+            number: Grid(*map(_snapped, _in_photo(grid, views.size, box), size))
+            for number, box in enumerate(views.boxes)
+            if box
+        }
+        self.grid = down, across = covering(self._parts.values())
+        tall, wide = down.end - down.start, across.end - across.start
+        self.geometry = Geometry(size, Box(down.start, across.start, tall, wide))
+
+    def paint(self, maps: Tensor, smoothing: float = 0.0) -> Tensor:
+        """`[views, rows, cols]` to one map. Each is blurred by so many of its own cells."""
+        total = torch.zeros(self.grid.shape)
+        for number, part in self._parts.items():
+            moved = part.move(maps[number].cpu(), self.grid)
+            if smoothing:
+                pairs = zip(part, self.grid, strict=True)
+                down, across = (_blur(onto, smoothing * own.pitch) for own, onto in pairs)
+                moved = down @ moved @ across.T
+            total += moved
+        return total
+
+
+def _in_photo(grid: Grid, size: tuple[int, int], box: Box) -> Grid:
+    down, across = box.height / size[0], box.width / size[1]
+    return Grid(
+        Axis(grid.down.cells, box.top + down * grid.down.start, down * grid.down.pitch),
+        Axis(grid.across.cells, box.left + across * grid.across.start, across * grid.across.pitch),
+    )
+
+
+def _blur(axis: Axis, deviation: float) -> Tensor:
+    at = torch.arange(axis.cells) * axis.pitch / deviation
+    return (-((at[:, None] - at) ** 2) / 2).softmax(1)

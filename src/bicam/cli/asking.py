@@ -1,0 +1,149 @@
+"""`bicam ask`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from bicam.cli.options import AsJson
+from bicam.cli.output import progress_bar, say, say_json, say_table
+from bicam.errors import BicamError, failing_as
+from bicam.files import check_output, unused_path
+
+if TYPE_CHECKING:
+    from bicam.explanation import Explanation
+
+CHAT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_KINDS = {".html": "report", ".htm": "report", ".safetensors": "explanation"}
+
+
+def ask(
+    images: Annotated[list[Path], Argument(metavar="IMAGE", help="One photo.")],
+    question: Annotated[str, Argument(help="In quotes.")],
+    answer: Annotated[
+        str | None, Option(help="The answer to explain. [default: the model's own]")
+    ] = None,
+    words: Annotated[
+        list[str] | None,
+        Option("--word", "-w", help="A word, or its number from 0. Repeatable. [default: all]"),
+    ] = None,
+    versus: Annotated[str | None, Option(help="Explain why a word, and not this one.")] = None,
+    method: Annotated[str, Option(help="bicam+, or the baseline tam.")] = "bicam+",
+    max_tokens: Annotated[int, Option(min=1, help="Where the model's answer is cut short.")] = 64,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            help="A figure, an .html report or a .safetensors file. [default: IMAGE-bicam.png]",
+        ),
+    ] = None,
+    name: Annotated[
+        str,
+        Option("--model", "-m", help="A Hugging Face id, a folder or package.module:factory."),
+    ] = CHAT_MODEL,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
+    weights: Annotated[Path | None, Option(help="A fine-tune, such as a PEFT adapter.")] = None,
+    changes: Annotated[
+        list[str] | None,
+        Option(
+            "--processor",
+            metavar="KEY=JSON",
+            help="A setting of the image processor, such as do_image_splitting=false. Repeatable.",
+        ),
+    ] = None,
+    device: Annotated[str | None, Option(help="Such as cpu or cuda:1. [default: the best]")] = None,
+    dtype: Annotated[str | None, Option(help="Such as bfloat16.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw what a vision-language model saw for each word of its answer."""
+    import bicam
+    from bicam.asking.photo import one_photo
+    from bicam.drawing import figure_format, save_figure
+
+    if len(images) > 1 and not images[1].exists():
+        raise BicamError("give one image, and then the question in quotes")
+    one_photo(images)  # Before any download.
+    output = output or unused_path(Path(), f"{images[0].stem[:80]}-bicam", ".png")
+    if (kind := _KINDS.get(output.suffix.lower(), "figure")) == "figure":
+        figure_format(output)
+    if kind == "report" and method == "tam":
+        raise BicamError("the report shows signed maps, and tam's are unsigned")
+    check_output(output, [*images, weights], kind)
+    settings = dict(map(_setting, changes or ()))
+    model = bicam.load(name, revision=revision, weights=weights, device=device, dtype=dtype)
+    for key, value in settings.items() if model.processor else ():
+        if not hasattr(model.processor.image_processor, key):
+            raise BicamError(f"the image processor of {name} has no setting {key!r}")
+        setattr(model.processor.image_processor, key, value)
+    options: dict[str, Any] = {"answer": answer, "words": words, "versus": versus, "method": method}
+    with progress_bar("mapping words") as progress:
+        result = bicam.ask(
+            model, images, question, max_tokens=max_tokens, progress=progress, **options
+        )
+    if kind == "report":
+        bicam.view_answer(result, output)
+    elif kind == "explanation":
+        result.save(output)
+    else:
+        save_figure(result.plot(), output)
+
+    if as_json:
+        say_json(_report(result) | {"output": output})
+        return
+    say(f"model: {model.name} (on {model.device})")
+    _say_answer(result)
+    say(f"wrote {output}")
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    with failing_as(f"--processor takes KEY=JSON, such as do_pad=false; not {text!r}", ValueError):
+        return key, json.loads(value.lower())
+
+
+def _report(result: "Explanation") -> dict[str, Any]:
+    answer = result.answer
+    assert answer is not None
+    maps = dict(zip(result.classes[0].tolist(), result.values[0].tolist(), strict=True))
+    words = [
+        {
+            "word": result.names[number],
+            "span": span,
+            "probability": float(result.probabilities[0, number]),
+            "dependence": answer.dependence[number],
+            "values": maps.get(number),
+        }
+        for number, span in enumerate(answer.spans)
+    ]
+    versus = {"word": result.names[-1], "probability": float(result.probabilities[0, -1])}
+    return {
+        "model": result.model,
+        "method": result.method,
+        "image": result.sources[0],
+        "question": answer.question,
+        "text": answer.text,
+        "cut_short": answer.cut_short,
+        "words": words,
+        "versus": None if result.versus is None else versus,
+    }
+
+
+def _say_answer(result: "Explanation") -> None:
+    from bicam.explanation.answer import times
+
+    answer, chances = result.answer, result.probabilities[0].tolist()
+    assert answer is not None
+    for line in answer.text.splitlines():
+        say(line)
+    if answer.cut_short:
+        say("(cut short: raise --max-tokens for more)")
+    rows = [
+        (number, result.names[number], f"{chances[number]:.3g}", times(answer.dependence[number]))
+        for number in result.classes[0].tolist()
+    ]
+    if result.versus is not None:
+        rows.append(("versus", result.names[-1], f"{chances[-1]:.3g}", ""))
+    say()
+    say_table(("", "word", "probability", "with the photo"), rows)
