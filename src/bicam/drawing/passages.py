@@ -67,7 +67,7 @@ class Typeset:
         self.height += tall
 
     def draw(self, figure: Figure) -> None:
-        inches = {"transform": figure.dpi_scale_trans}
+        inches: dict[str, Any] = {"transform": figure.dpi_scale_trans}
         for run in self._runs:
             bottom = figure.get_figheight() - run.top - run.height
             if run.strength is not None:

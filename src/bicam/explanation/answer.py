@@ -1,7 +1,7 @@
 """What an explanation of a vision-language model holds besides its maps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 DEPENDS = math.log(2)
@@ -29,7 +29,7 @@ class Answer:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Answer":
         spans, dependence = tuple(map(tuple, fields["spans"])), tuple(fields["dependence"])
-        return cls(**fields | {"spans": spans, "dependence": dependence})
+        return replace(cls(**fields), spans=spans, dependence=dependence)
 
     def pieces(self) -> list[tuple[str, int | None]]:
         """The text as words with their numbers, and what lies between them with None."""
