@@ -1,5 +1,6 @@
 """Tiny vision-language models with random weights, each with its real processor class."""
 
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -125,12 +126,39 @@ def gemma():
     return config, processor
 
 
+def llava_next():
+    """Tiles of a padded photo, whose padding's tokens are dropped."""
+    config, own = llava()
+    shapes = [[32, 64], [64, 32], [64, 64]]
+    images = tf.LlavaNextImageProcessor(
+        size={"shortest_edge": 32}, crop_size=32, image_grid_pinpoints=shapes
+    )
+    processor = tf.LlavaNextProcessor(
+        images, own.tokenizer, 4, "default", own.chat_template, num_additional_image_tokens=1
+    )
+    parts = {"vision_config": config.vision_config, "text_config": config.text_config}
+    index = config.image_token_id
+    return tf.LlavaNextConfig(
+        **parts, image_token_index=index, image_grid_pinpoints=shapes
+    ), processor
+
+
+def panned_gemma():
+    """Crops along the longer side, after the overview."""
+    config, processor = gemma()
+    images = processor.image_processor
+    images.do_pan_and_scan, images.pan_and_scan_min_crop_size = True, 32
+    images.pan_and_scan_max_num_crops, images.pan_and_scan_min_ratio_to_activate = 4, 1.2
+    return config, processor
+
+
 FAMILIES = {build.__name__: build for build in (smolvlm, llava, qwen, gemma)}
+TILERS = {build.__name__: build for build in (llava_next, panned_gemma)}
 
 
 def build(family, attention="sdpa"):
     """A new module and its processor. Weights are large enough for the image to matter."""
-    config, processor = FAMILIES[family]()
+    config, processor = (FAMILIES | TILERS)[family]()
     torch.manual_seed(0)
     module = tf.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     for weight in module.parameters():
@@ -143,3 +171,13 @@ def build(family, attention="sdpa"):
 def model(family="smolvlm"):
     module, processor = build(family)
     return bicam.load(module, preprocess=processor)
+
+
+def saved(family, folder):
+    model(family).module.save_pretrained(folder)
+    model(family).processor.save_pretrained(folder)
+    return folder
+
+
+def with_dependence(result, dependence):
+    return replace(result, answer=replace(result.answer, dependence=tuple(dependence)))

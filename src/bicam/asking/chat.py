@@ -115,7 +115,9 @@ class Chat:
             prompt = self.model.processor.apply_chat_template(asked, add_generation_prompt=True)
             whole = self.model.processor.apply_chat_template([*asked, reply])
         space = " " if whole.startswith(f"{prompt} X") else ""
-        return encode(self.tokenizer, space + answer.strip())
+        tokens = encode(self.tokenizer, space + answer.strip())
+        self._check_length(len(tokens))
+        return tokens
 
     def logits(self, tokens: Sequence[int]) -> Tensor:
         """`[tokens, vocabulary]` in float32, from one pass that is shown the tokens before each."""

@@ -22,7 +22,7 @@ class Word(NamedTuple):
     """In the answer's text."""
     tokens: slice
     lead: str
-    """What its first token holds before it, such as a space."""
+    """What its tokens hold before it, such as a space."""
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
@@ -45,8 +45,11 @@ def split(tokenizer: Any, tokens: Sequence[int]) -> tuple[str, list[Word]]:
     offset, words = len(whole) - len(whole.lstrip()), []
     for start, end in _spans(whole, set(borders)):
         own = [n for n in range(len(tokens)) if borders[n] < end and ends[n] > start]
-        span, lead = (start - offset, end - offset), whole[borders[own[0]] : start]
-        words.append(Word(whole[start:end], span, slice(own[0], own[-1] + 1), lead))
+        first = own[0]
+        if first and whole[borders[first - 1] : start] == " ":
+            first -= 1  # As before a digit: a space that other words have in their first token.
+        span, lead = (start - offset, end - offset), whole[borders[first] : start]
+        words.append(Word(whole[start:end], span, slice(first, own[-1] + 1), lead))
     return whole.strip(), words
 
 

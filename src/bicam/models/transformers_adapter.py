@@ -122,12 +122,6 @@ def chat_processor_of(module: Any) -> Any:
         return _read(AutoProcessor, files.folder)
 
 
-def _sees_and_writes(config: Any) -> bool:
-    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-
 def _check_not_text_only(config: Any, name: str) -> None:
     import transformers as tf
 
@@ -169,14 +163,16 @@ class Transformers(Adapter):
 
     def create(self, source: str | Files, pretrained: bool, headless: bool) -> nn.Module:
         import torch
+        import transformers as tf
         from transformers import AutoConfig, AutoModelForImageClassification
         from transformers.initialization import no_init_weights
 
         assert isinstance(source, Files)
         config = _read(AutoConfig, source.folder)
-        if _sees_and_writes(config):
-            return self._vision_language(source, config, pretrained)
-        _check_not_text_only(config, str(source))
+        if type(config) not in tf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            if type(config) in tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+                return self._vision_language(source, config, pretrained)
+            _check_not_text_only(config, str(source))
         if headless or not pretrained:
             config.num_labels = config.num_labels or 2  # A head to be resized.
         if pretrained:
