@@ -143,22 +143,12 @@ def llava_next():
     ), processor
 
 
-def panned_gemma():
-    """Crops along the longer side, after the overview."""
-    config, processor = gemma()
-    images = processor.image_processor
-    images.do_pan_and_scan, images.pan_and_scan_min_crop_size = True, 32
-    images.pan_and_scan_max_num_crops, images.pan_and_scan_min_ratio_to_activate = 4, 1.2
-    return config, processor
-
-
 FAMILIES = {build.__name__: build for build in (smolvlm, llava, qwen, gemma)}
-TILERS = {build.__name__: build for build in (llava_next, panned_gemma)}
 
 
 def build(family, attention="sdpa"):
     """A new module and its processor. Weights are large enough for the image to matter."""
-    config, processor = (FAMILIES | TILERS)[family]()
+    config, processor = (FAMILIES | {"llava_next": llava_next})[family]()
     torch.manual_seed(0)
     module = tf.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     for weight in module.parameters():

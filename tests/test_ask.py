@@ -25,8 +25,8 @@ from bicam.images import measure_views
 
 PHOTO, QUESTION, ANSWER = noise_photo(), "What is here?", "There is a cat on the zebra."
 RAW = {"depths": (0, 1), "smoothing": 0}
-# The tiles' places are measured, to within a hundredth of a cell.
-TOLERANCE = dict.fromkeys(chatty.FAMILIES, 1e-3) | {"smolvlm": 2e-2}
+PANNING = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
+PANNING |= {"pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2}
 each_family = pytest.mark.parametrize("family", chatty.FAMILIES)
 
 
@@ -75,7 +75,7 @@ def test_an_answer_stops_at_its_end_and_is_never_sampled():
 def test_a_words_map_and_numbers_follow_the_plain_formula(family, word):
     result = ask(family, answer=f"There is a {word}.", words=word, **RAW)
     layers = plain_maps(family, lambda: plain.word_score(*predicting(family, word)))
-    assert_same(result.values[0], layers.sum(0)[None], TOLERANCE[family])
+    assert_same(result.values[0], layers.sum(0)[None], 1e-3)
     assert result.values.min() < 0 < result.values.max()
 
     assert (len(predicting(family, word)[1]) > 1) == (word == "zebra")
@@ -112,7 +112,7 @@ def test_versus_maps_the_difference_of_two_log_probabilities(family, word, other
         plain_maps(family, lambda each=each: plain.log_probability(*predicting(family, each)))
         for each in (word, other)
     )
-    assert_same(result.values[0, 0], (own - rival).sum(0), TOLERANCE[family])
+    assert_same(result.values[0, 0], (own - rival).sum(0), 1e-3)
     assert_same(result.scores, [[chance(family, word) - chance(family, other)]], 1e-3)
     assert result.names[result.versus[0]] == other
 
@@ -130,7 +130,7 @@ def test_tam_follows_the_plain_formula(family):
     model, answer = chatty.model(family), "There is a dog"
     result = ask(family, answer=answer, words=-1, method="tam")
     expected = plain.tam(family, model.module, model.processor, PHOTO, QUESTION, answer)
-    assert_same(result.values[0, 0], expected, TOLERANCE[family])
+    assert_same(result.values[0, 0], expected, 1e-3)
     assert not result.signed
     assert_same(result.dependence, ask(family, answer=answer, words=-1).dependence, 1e-3)
 
@@ -143,12 +143,13 @@ def test_the_grid_covers_what_the_processor_kept(family):
     assert result.heatmap().shape == (160, 240)
 
 
-@pytest.mark.parametrize("family", [*chatty.FAMILIES, *chatty.TILERS])
+@pytest.mark.parametrize("family", [*chatty.FAMILIES, "llava_next", "panned gemma"])
 @pytest.mark.parametrize("size", [(150, 64), (70, 130)])
 def test_a_spot_changes_the_map_where_it_lies(family, size):
     """With no positions and no biases, a patch of the mean colour has no value in layer one."""
-    module, processor = chatty.build(family)
-    processor.image_processor.image_mean = (1e-9,) * 3  # SmolVLM drops a tile of zeros.
+    module, processor = chatty.build(family.removeprefix("panned "))
+    processing = {"image_mean": [1e-9] * 3}  # SmolVLM would drop a tile of zeros.
+    processing |= PANNING if family == "panned gemma" else {}
     for name, weight in module.named_parameters():
         if "position_embedding" in name or name.endswith("bias"):
             weight.data.zero_()
@@ -156,7 +157,8 @@ def test_a_spot_changes_the_map_where_it_lies(family, size):
     photo = Image.new("RGB", size)
     photo.paste((250, 90, 30), (x - 2, y - 2, x + 2, y + 2))
     model = bicam.load(module, preprocess=processor)
-    heat = ask(model, photo, words=3, depths=(0, 0.3), smoothing=0).heatmap().abs().numpy()
+    result = ask(model, photo, words=3, depths=(0, 0.3), smoothing=0, processing=processing)
+    heat = result.heatmap().abs().numpy()
     assert ndimage.center_of_mass(heat) == pytest.approx((y, x), abs=max(size) / 16)
 
 
@@ -179,6 +181,8 @@ def test_a_changed_processor_is_measured_again():
     assert ask(model, words=0).values.shape[2:] == (16, 24)
     processor.image_processor.do_image_splitting = False
     assert ask(model, words=0).values.shape[2:] == (8, 8)
+    assert ask("gemma", words=0).values.shape[2:] == (8, 8)
+    assert ask("gemma", words=0, processing=PANNING).values.shape[2:] == (8, 16)
 
 
 def test_chosen_words_have_the_maps_of_the_whole_answer():
@@ -326,6 +330,8 @@ def test_a_dependence_reads_as_a_factor():
         ({"temperature": 2}, "no setting 'temperature'"),
         ({"depths": (1, 0)}, "lower share first"),
         ({"smoothing": -1}, "positive"),
+        ({"processing": "fast"}, "a dict"),
+        ({"processing": {"size": "large"}}, "the processor failed"),
         ({"max_tokens": 0}, "at least 1"),
         ({"family": "llava", "depths": (0.9, 1)}, "reads none of the tower's layers"),
     ],
@@ -397,7 +403,7 @@ def test_the_command_prints_the_answer_and_writes_a_figure_or_a_page(command, ph
     ("setting", "rows"), [("do_image_splitting=False", 8), ('size={"longest_edge": 128}', 24)]
 )
 def test_the_command_changes_the_processor(setting, rows, command, photo, tmp_path):
-    flags = "--answer", "cat", "--processor", setting, "-o", "out.safetensors"
+    flags = "--answer", "cat", "--processing", setting, "-o", "out.safetensors"
     command("ask", photo, QUESTION, *flags, model=chatty.saved("smolvlm", tmp_path / "model"))
     assert bicam.Explanation.load("out.safetensors").values.shape[2] == rows
 
@@ -409,8 +415,8 @@ def test_the_command_changes_the_processor(setting, rows, command, photo, tmp_pa
         (["photo.png", "What", "is", "here?"], "in quotes"),
         (["missing.png", QUESTION], "missing.png"),
         (["photo.png", QUESTION, "-o", "photo.png"], "photo.png"),
-        (["photo.png", QUESTION, "--processor", "tiles=false"], "no setting 'tiles'"),
-        (["photo.png", QUESTION, "--processor", "do_pad"], "KEY=JSON"),
+        (["photo.png", QUESTION, "--processing", "tiles=false"], "no setting 'tiles'"),
+        (["photo.png", QUESTION, "--processing", "do_pad"], "KEY=JSON"),
         (["photo.png", QUESTION, "--method", "tam", "-o", "page.html"], "unsigned"),
     ],
 )

@@ -64,6 +64,8 @@ def test_versus_is_named_and_a_users_text_stays_text(show):
 def test_a_long_answer_fits_a_phone(show):
     result = ask(answer="a cat " * 150 + "dog", words="dog")
     page = show(bicam.view_answer(result), size=(390, 664))
+    assert page.box("#answer button:enabled")["bottom"] <= page.box("#answer")["bottom"]
+    page.click("#answer button:enabled")
     assert page.sees("#map")
     assert page.sees("#answer button:enabled")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390

@@ -1,6 +1,6 @@
 """`bicam.ask`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +38,7 @@ def ask(
     versus: str | None = None,
     method: str = METHODS[0],
     max_tokens: int = 64,
+    processing: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Explanation:
@@ -57,6 +58,8 @@ def ask(
             word in whose place this one is most likely.
         method: "bicam+", or the baseline "tam".
         max_tokens: Where a generated answer is cut short.
+        processing: Settings for the model's image processor, such as
+            `{"do_image_splitting": False}`.
         progress: Called with the steps done and their total: one pass, and then each word.
         settings: For "bicam+": `depths`, the shares of the vision tower's depth between which its
             layers count, and `smoothing`, in patches.
@@ -79,7 +82,7 @@ def ask(
         raise BicamError(f"{loaded.name} writes no answers, so it cannot be asked: use explain")
 
     with loaded.frozen() as modules:
-        chat = Chat(loaded, modules, photo, question)
+        chat = Chat(loaded, modules, photo, question, processing)
         chat.check_text("versus", versus or "")
         tokens, cut_short = (chat.tokens_of(answer), False) if answer else chat.generate(max_tokens)
         text, found = split(chat.tokenizer, tokens)

@@ -10,7 +10,7 @@ from bicam.images import Box, Geometry, Views
 from bicam.tracing import Axis, Grid
 
 _SNAP = 0.25
-"""A measured edge within this share of a cell of the photo's own edge is that edge."""
+"""A measured edge within this share of a cell of the photo's edge, or of a cell's, lies on it."""
 
 
 def covering(grids: Iterable[Grid]) -> Grid:
@@ -26,11 +26,12 @@ def _spanning(axes: Sequence[Axis]) -> Axis:
     return Axis(cells, start, (end - start) / cells)
 
 
-def _snapped(axis: Axis, side: int) -> Axis:
-    start, end = (
-        edge if abs(found - edge) < _SNAP * axis.pitch else found
-        for found, edge in ((axis.start, 0), (axis.end, side))
-    )
+def _snapped(axis: Axis, lines: Axis) -> Axis:
+    def snap(edge: float) -> float:
+        line = lines.start + lines.pitch * round((edge - lines.start) / lines.pitch)
+        return line if abs(edge - line) < _SNAP * min(axis.pitch, lines.pitch) else edge
+
+    start, end = snap(axis.start), snap(axis.end)
     return Axis(axis.cells, start, (end - start) / axis.cells)
 
 
@@ -39,12 +40,14 @@ class Canvas:
     """For maps that lie on this grid of each view, in a photo of this height and width."""
 
     def __init__(self, views: Views, grid: Grid, size: tuple[int, int]) -> None:
-        self._parts = {
-            number: Grid(*map(_snapped, _in_photo(grid, views.size, box), size))
+        photo = [Axis(1, 0, side) for side in size]
+        parts = {
+            number: Grid(*map(_snapped, _in_photo(grid, views.size, box), photo))
             for number, box in enumerate(views.boxes)
             if box
         }
-        self.grid = down, across = covering(self._parts.values())
+        self.grid = down, across = covering(parts.values())
+        self._parts = {n: Grid(*map(_snapped, part, self.grid)) for n, part in parts.items()}
         tall, wide = down.end - down.start, across.end - across.start
         self.geometry = Geometry(size, Box(down.start, across.start, tall, wide))
 

@@ -1,7 +1,8 @@
 """One question about one photo, put to the model through its own processor and chat template."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+import json
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, final
 
@@ -25,12 +26,19 @@ class Chat:
     """For use inside `model.frozen()`, which gives the `modules`."""
 
     def __init__(
-        self, model: Model, modules: list[nn.Module], photo: Image.Image | None, question: str
+        self,
+        model: Model,
+        modules: list[nn.Module],
+        photo: Image.Image | None,
+        question: str,
+        processing: Mapping[str, Any] | None = None,
     ) -> None:
         self.model, self.modules, self.photo, self.question = model, modules, photo, question
         self.writer, self.tokenizer = writer_of(model), model.processor.tokenizer
         self.check_text("question", question)
-        self.inputs = dict(_processed(model.processor, photo, question).to(model.device))
+        self._processing = _as_json(model, {} if processing is None else processing)
+        processed = _processed(model.processor, photo, question, self._processing)
+        self.inputs = dict(processed.to(model.device))
         if photo is not None and not isinstance(self.inputs.get("pixel_values"), Tensor):
             raise BicamError(f"the processor of {model.name} gives no pixel_values for a photo")
         if photo is not None:
@@ -71,7 +79,7 @@ class Chat:
     @cached_property
     def views(self) -> Views:
         settings = self.model.processor.image_processor.to_json_string()
-        return _views(self.model.processor, settings, *self.size)
+        return _views(self.model.processor, settings, self._processing, *self.size)
 
     @cached_property
     def tower(self) -> Tower:
@@ -147,7 +155,18 @@ def _messages(photo: Image.Image | None, question: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [*shown, {"type": "text", "text": question}]}]
 
 
-def _processed(processor: Any, photo: Image.Image | None, question: str) -> Any:
+def _as_json(model: Model, processing: Mapping[str, Any]) -> str:
+    """A processor only warns of a setting that it does not know."""
+    if not isinstance(processing, Mapping):
+        raise BicamError(f"processing is a dict of the processor's settings, not {processing!r}")
+    for key in processing:
+        if key not in model.processor.image_processor.valid_kwargs.__annotations__:
+            raise BicamError(f"the image processor of {model.name} has no setting {key!r}")
+    with failing_as("processing takes plain values", TypeError):
+        return json.dumps(dict(processing))
+
+
+def _processed(processor: Any, photo: Image.Image | None, question: str, processing: str) -> Any:
     what = "the question alone" if photo is None else f"a {photo.width} x {photo.height} photo"
     with failing_as(f"the processor failed on {what}"):
         return processor.apply_chat_template(
@@ -156,12 +175,13 @@ def _processed(processor: Any, photo: Image.Image | None, question: str) -> Any:
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
+            processor_kwargs=json.loads(processing),
         )
 
 
 @lru_cache(maxsize=64)
-def _views(processor: Any, settings: str, height: int, width: int) -> Views:
+def _views(processor: Any, settings: str, processing: str, height: int, width: int) -> Views:
     """Remembered by the `settings` too, since a processor can be changed at any time."""
     return measure_views(
-        lambda photo: _processed(processor, photo, "?")["pixel_values"], height, width
+        lambda photo: _processed(processor, photo, "?", processing)["pixel_values"], height, width
     )

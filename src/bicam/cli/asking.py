@@ -1,6 +1,7 @@
 """`bicam ask`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -48,7 +49,7 @@ def ask(
     changes: Annotated[
         list[str] | None,
         Option(
-            "--processor",
+            "--processing",
             metavar="KEY=JSON",
             help="A setting of the image processor, such as do_image_splitting=false. Repeatable.",
         ),
@@ -71,17 +72,12 @@ def ask(
     if kind == "report" and method == "tam":
         raise BicamError("the report shows signed maps, and tam's are unsigned")
     check_output(output, [*images, weights], kind)
-    settings = dict(map(_setting, changes or ()))
-    model = bicam.load(name, revision=revision, weights=weights, device=device, dtype=dtype)
-    for key, value in settings.items() if model.processor else ():
-        if not hasattr(model.processor.image_processor, key):
-            raise BicamError(f"the image processor of {name} has no setting {key!r}")
-        setattr(model.processor.image_processor, key, value)
     options: dict[str, Any] = {"answer": answer, "words": words, "versus": versus, "method": method}
-    with progress_bar("mapping words") as progress:
-        result = bicam.ask(
-            model, images, question, max_tokens=max_tokens, progress=progress, **options
-        )
+    options |= {"max_tokens": max_tokens, "processing": dict(map(_setting, changes or ()))}
+    model = bicam.load(name, revision=revision, weights=weights, device=device, dtype=dtype)
+    with progress_bar("answering") as bar:
+        progress = partial(bar, stage="mapping words")
+        result = bicam.ask(model, images, question, progress=progress, **options)
     if kind == "report":
         bicam.view_answer(result, output)
     elif kind == "explanation":
@@ -99,7 +95,7 @@ def ask(
 
 def _setting(text: str) -> tuple[str, Any]:
     key, _, value = text.partition("=")
-    with failing_as(f"--processor takes KEY=JSON, such as do_pad=false; not {text!r}", ValueError):
+    with failing_as(f"--processing takes KEY=JSON, such as do_pad=false; not {text!r}", ValueError):
         return key, json.loads(value.lower())
 
 
