@@ -1,18 +1,20 @@
 """How good are `ask`'s maps, and what do they cost? python benchmarks/words.py SECTION [VOC]
 
-maps: for each pair of a photo and one of its two classes, the map of that word in "There is a
-WORD.", against the mask; and the word's probability with the reddest 15% of the photo grey.
-presence: whether a word's dependence tells a photo's two classes from the other eighteen.
+maps: for each pair of a photo and one of its two classes, the map of that word in "There is a WORD
+in the photo.", against the mask; and the word's probability with the reddest 15% of the photo grey.
+presence: whether a word's dependence tells a photo's two classes from the other eighteen, and
+from the plausible ones among those, which the model gives a probability of at least 0.2%.
 cost: CPU seconds and peak memory on the sample photo, made square so that it gets the most tiles.
 """
 
 import argparse
 import resource
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,26 +28,32 @@ from bicam.datasets import Case, cases_of, open_dataset
 from bicam.images import read_photo
 from bicam.statistics import Ranking, interval
 
-QUESTION, ANSWER = "What is in the photo?", "There is a {}."
+QUESTION, ANSWER = "What is in the photo?", "There is a {} in the photo."
+PLACE = 3
+"""The class word's number in the answer."""
 WORDS = (
     *("airplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
     *("table", "dog", "horse", "motorcycle", "person", "plant", "sheep", "sofa", "train"),
     "television",
 )
-METHODS, REMOVED = ("bicam+", "tam"), 0.15
+REMOVED, PLAUSIBLE = 0.15, 0.002
 
 
-def last_words(model: bicam.Model, photo: Image.Image | None, words: list[str]) -> np.ndarray:
-    """Each word's log-probability in the answer. Words of one token share a pass."""
+def class_words(model: bicam.Model, photo: Image.Image | None, words: list[str]) -> np.ndarray:
+    """Each word's log-probability in the answer. A pass serves all words that it has the start of."""
     with model.frozen() as modules:
         chat = Chat(model, modules, photo, QUESTION)
-        after = cache(lambda earlier: chat.logits([*earlier, 0]))
-        found = []
-        for word in words:
-            tokens = chat.tokens_of(ANSWER.format(word))
-            at = split(chat.tokenizer, tokens)[1][-1].tokens
-            found.append(log_probabilities(after(tuple(tokens[: at.stop - 1]))[at], tokens[at]))
-    return np.array([each.sum().item() for each in found])
+        answers = [chat.tokens_of(ANSWER.format(word)) for word in words]
+        places = [split(chat.tokenizer, tokens)[1][PLACE].tokens for tokens in answers]
+        found, after = np.zeros(len(words)), {}
+        for number in np.argsort([-at.stop for at in places]):
+            at = places[number]
+            tokens = tuple(answers[number][: at.stop])
+            if tokens[:-1] not in after:
+                logits = chat.logits(tokens)
+                after |= {tokens[:length]: logits for length in range(len(tokens))}
+            found[number] = log_probabilities(after[tokens[:-1]][at], tokens[at]).sum()
+    return found
 
 
 def without_reddest(photo: Image.Image, heat: np.ndarray) -> Image.Image:
@@ -59,49 +67,61 @@ def cell(values: list[float]) -> str:
     return "{:.3f} ±{:.3f}".format(*interval(values))
 
 
-def maps(model: bicam.Model, cases: list[Case], removal: bool) -> None:
+def maps(model: bicam.Model, cases: list[Case], methods: list[str], removal: bool) -> None:
     scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    random, small_words = np.random.default_rng(0), []
-    for case in cases:
-        photo, word = read_photo(case.samples[0].path), WORDS[case.target]
-        target, rival, void = np.asarray(case.regions()).transpose(2, 0, 1)[:, None] > 0
-        heats = {}
-        for method in METHODS:
-            options = {"answer": ANSWER.format(word), "words": -1, "method": method}
-            result = bicam.ask(model, photo, QUESTION, **options)
-            heats[method] = result.heatmap().numpy()
-            for name, value in bicam.localization(result, target, rival, void=void).items():
-                scores[method][name].append(value.item())
-        small_words.append(result.answer.dependence[:3])
-        noise = random.normal(size=(8, 8)).astype(np.float32)
-        heats["random"] = result.geometry[0].project(noise)
-        before = result.scores.item()
-        for name, heat in heats.items() if removal else ():
-            (after,) = last_words(model, without_reddest(photo, heat), [word])
-            scores[name]["fall"].append(np.exp(before) - np.exp(after))
-            scores[name]["log_fall"].append(before - after)
-    ours, theirs = (scores[method] for method in METHODS)
-    scores["Difference"] = {name: np.subtract(ours[name], theirs[name]) for name in theirs}
+    random, dependence = np.random.default_rng(0), []
+
+    def note_fall(name: str, before: float, after: float) -> None:
+        scores[name]["fall"].append(np.exp(before) - np.exp(after))
+        scores[name]["log_fall"].append(before - after)
+
+    for pair in zip(cases[::2], cases[1::2], strict=True):
+        photo, words = read_photo(pair[0].samples[0].path), [WORDS[case.target] for case in pair]
+        befores = []
+        for case, word in zip(pair, words, strict=True):
+            target, rival, void = np.asarray(case.regions()).transpose(2, 0, 1)[:, None] > 0
+            for method in methods:
+                options = {"answer": ANSWER.format(word), "words": PLACE, "method": method}
+                result = bicam.ask(model, photo, QUESTION, **options)
+                for name, value in bicam.localization(result, target, rival, void=void).items():
+                    scores[method][name].append(value.item())
+                if removal:
+                    left = without_reddest(photo, result.heatmap().numpy())
+                    note_fall(method, result.scores.item(), class_words(model, left, [word])[0])
+            befores.append(result.scores.item())
+            dependence.append(result.answer.dependence)
+        if removal:
+            noise = result.geometry[0].project(random.normal(size=(8, 8)))
+            afters = class_words(model, without_reddest(photo, noise), words)
+            for before, after in zip(befores, afters, strict=True):
+                note_fall("Random", before, after)
+        print(len(dependence), end=" ", file=sys.stderr, flush=True)
+    if len(methods) == 2:
+        ours, theirs = (scores[method] for method in methods)
+        scores["Difference"] = {name: np.subtract(ours[name], theirs[name]) for name in theirs}
     names = ("pointing", "average_precision", "object_red", "fall", "log_fall")
     header(f"{len(cases)} pairs", *names)
     for method, found in scores.items():
         row(method, *(cell(found[name]) if name in found else "" for name in names))
-    print("Median size of the dependence of There, is, a:", np.median(np.abs(small_words), 0))
+    header("Word", *ANSWER.format("WORD").rstrip(".").split())
+    row("Median size of its dependence", *(f"{d:.2f}" for d in np.median(np.abs(dependence), 0)))
 
 
 def presence(model: bicam.Model, cases: list[Case]) -> None:
     samples = [case.samples[0] for case in cases[::2]]
-    seen = np.array([last_words(model, read_photo(s.path), [*WORDS]) for s in samples])
-    dependence = seen - last_words(model, None, [*WORDS])
+    seen = np.array([class_words(model, read_photo(s.path), [*WORDS]) for s in samples])
+    dependence = seen - class_words(model, None, [*WORDS])
     present = np.array([np.isin(range(len(WORDS)), sample.classes) for sample in samples])
     header("Object", "Words", "Median dependence", "At least doubled", "At least halved")
-    for name, mask in (("Present", present), ("Absent", ~present)):
+    plausible = ~present & (seen >= np.log(PLAUSIBLE))
+    for name, mask in (("Present", present), ("Absent", ~present), ("Plausible", plausible)):
         own = dependence[mask]
         shares = (f"{(sign * own >= np.log(2)).mean():.0%}" for sign in (1, -1))
         row(name, len(own), f"{np.median(own):+.2f}", *shares)
-    header("Figure", "AUROC")
+    header("AUROC of", "Present against absent", "Against plausible")
     for name, figure in (("Dependence", dependence), ("Probability", seen)):
-        row(name, f"{Ranking.of(figure.ravel(), present.ravel()).auroc:.3f}")
+        masks = (np.ones_like(present), present | plausible)
+        row(name, *(f"{Ranking.of(figure[mask], present[mask]).auroc:.3f}" for mask in masks))
 
 
 def cpu_seconds(work: Callable[[], object]) -> float:
@@ -138,7 +158,7 @@ def main(options: argparse.Namespace) -> None:
         return cost(model, options.rounds)
     cases = cases_of(open_dataset(options.voc, options.split, masks=True), slice(None))
     if options.section == "maps":
-        return maps(model, cases[: options.pairs], options.removal)
+        return maps(model, cases[: options.pairs], options.methods, options.removal)
     return presence(model, cases[: options.pairs])
 
 
@@ -151,6 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("--tiles", action="store_true")
     parser.add_argument("--split", default="val")
     parser.add_argument("--pairs", type=int)
+    parser.add_argument("--methods", nargs="+", default=["bicam+", "tam"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--removal", action=argparse.BooleanOptionalAction, default=True)
     main(parser.parse_args())
