@@ -40,7 +40,7 @@ REMOVED, PLAUSIBLE = 0.15, 0.002
 
 
 def class_words(model: bicam.Model, photo: Image.Image | None, words: list[str]) -> np.ndarray:
-    """Each word's log-probability in the answer. A pass serves all words that it has the start of."""
+    """Each word's log-probability in the answer. Words share a pass where they can."""
     with model.frozen() as modules:
         chat = Chat(model, modules, photo, QUESTION)
         answers = [chat.tokens_of(ANSWER.format(word)) for word in words]

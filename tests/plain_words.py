@@ -1,4 +1,4 @@
-"""`ask`'s formulas, written plainly for the models of `chatty`, with each family's layout by hand."""
+"""`ask`'s formulas, written plainly for the models of `chatty`, with each one's layout."""
 
 from contextlib import ExitStack
 from unittest.mock import patch

@@ -317,6 +317,7 @@ def test_a_dependence_reads_as_a_factor():
         ({"photo": torch.zeros(3, 32, 32)}, "float tensor"),
         ({"answer": " "}, "answer must be a text"),
         ({"answer": "..."}, "holds no word"),
+        ({"answer": "caf\udce9"}, "not valid Unicode"),
         ({"answer": "a <image>"}, "control token"),
         ({"answer": "cat " * 2100}, "reads at most 2048"),
         ({"words": "horse"}, "no word 'horse'; its words: There is a cat"),

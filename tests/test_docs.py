@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import chatty
 import pytest
 import timm
 import zoo
@@ -36,6 +37,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     tiny = {"embed_dim": 24, "depth": 2, "num_heads": 2, "pretrained": False}
 
     def load_stand_in(model, **options):
+        if isinstance(model, str) and "SmolVLM" in model:
+            return chatty.model()
         if isinstance(model, str) and "prompts" in options:
             saved("Siglip", tmp_path / "siglip")
             model = tmp_path / "siglip"

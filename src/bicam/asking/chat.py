@@ -56,6 +56,8 @@ class Chat:
         return {number: token.content for number, token in added if token.special}
 
     def check_text(self, name: str, text: str) -> None:
+        with failing_as(f"the {name} is not valid Unicode", UnicodeError):
+            text.encode()
         for control in self.controls.values():
             if control in text:
                 raise BicamError(

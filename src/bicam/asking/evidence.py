@@ -65,6 +65,7 @@ class Evidence:
             raise BicamError(f"{chat.model.name} reads none of the tower's layers at these depths")
         self._tokens, self._layers, self._smoothing = tokens, traced.layers, settings.smoothing
         self._grid = covering(layer.site.grid for layer in traced.layers)
+        self._shape = len(chat.views.boxes), *self._grid.shape
         self.canvas = Canvas(chat.views, self._grid, chat.size)
 
     def of_word(self, at: slice) -> Tensor:
@@ -78,11 +79,11 @@ class Evidence:
         """The map of any number that is computed from `logits`. It is linear in that number."""
         leaves = [layer.output for layer in self._layers]
         with torch.autocast(score.device.type, enabled=False), torch.no_grad():
-            maps = []
+            total = torch.zeros(self._shape)
             for layer, gradient in zip(self._layers, gradients(score, leaves), strict=True):
                 terms = (layer.output.float() * gradient).sum((1, 3))
-                maps.append(layer.site.grid.move(layer.site.paint(terms), self._grid).cpu())
-            return self.canvas.paint(torch.stack(maps).sum(0), self._smoothing)
+                total += layer.site.grid.move(layer.site.paint(terms), self._grid).cpu()
+            return self.canvas.paint(total, self._smoothing)
 
 
 def _between(structure: Structure, low: float, high: float) -> set[Site]:

@@ -6,7 +6,6 @@ from bicam.errors import BicamError, printable
 from bicam.explanation import Explanation
 from bicam.explanation.answer import times
 from bicam.files import PathLike
-from bicam.methods import DEFAULT
 from bicam.viewer.packing import pack_model, pack_name, pack_photo, short_paths
 from bicam.viewer.page import VIEWER, Report, assemble, check_page
 
@@ -25,7 +24,7 @@ def view_answer(explanation: Explanation, output: PathLike | None = None) -> Rep
     names = list(map(printable, explanation.names))
     if explanation.versus is not None:
         names[words[0]] += f", and not {names[-1]}"
-    data = pack_model(explanation.model, DEFAULT, {}, readout) | {
+    data = pack_model(explanation.model, explanation.method, {}, readout) | {
         "columns": "words",
         "short": names,
         "photos": [pack_name(path) | pack_photo(explanation, readout, no_contrasts)],
