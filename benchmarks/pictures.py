@@ -1,6 +1,6 @@
 """Draw the documentation's pictures from public-domain photos.
 
-python benchmarks/pictures.py [gallery] [prompts] [similarity]
+python benchmarks/pictures.py [gallery] [prompts] [similarity] [check] [ask]
 """
 
 import sys
@@ -99,7 +99,15 @@ def check() -> None:
     figure.savefig(FOLDER / "check.jpg", dpi=90, pil_kwargs={"quality": 85})
 
 
+def ask() -> None:
+    model = bicam.load("HuggingFaceTB/SmolVLM-256M-Instruct", dtype="bfloat16")
+    options = {"words": ["cat", "cup", "spoon", "dog"], "processing": {"do_image_splitting": False}}
+    answer = "There is a cat, a cup, a spoon and a dog."
+    result = bicam.ask(model, bicam.SAMPLE, "What is in the photo?", answer=answer, **options)
+    result.plot().savefig(FOLDER / "ask.jpg", dpi=90, pil_kwargs={"quality": 85})
+
+
 if __name__ == "__main__":
-    for draw in (gallery, prompts, similarity, check):
+    for draw in (gallery, prompts, similarity, check, ask):
         if draw.__name__ in sys.argv or len(sys.argv) == 1:
             draw()

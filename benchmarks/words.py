@@ -9,7 +9,6 @@ cost: CPU seconds and peak memory on the sample photo, made square so that it ge
 
 import argparse
 import resource
-import statistics
 import sys
 import time
 from collections import defaultdict
@@ -131,23 +130,28 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 
 def cost(model: bicam.Model, rounds: int) -> None:
-    """A pass is the model's own forward on the question and the answer, with no gradient."""
-    answer, times = "There is a cup of coffee.", defaultdict(list)
-    for side in range(600, 601 + rounds):  # Each is a photo of a new size.
-        photo = read_photo(bicam.SAMPLE).resize((side, side))
+    """A pass is the model's own forward on the question and the answer, with no gradient.
+
+    Each round's photo has a new size. The first round also probes the model.
+    """
+    answer, sample = "There is a cup of coffee.", read_photo(bicam.SAMPLE)
+    with model.frozen() as modules:  # To warm up.
+        Chat(model, modules, sample, QUESTION, {"do_image_splitting": False}).logits([0])
+    header("Views", "Pass", "First word", "Each further word", "Peak memory")
+    for side in range(600, 600 + rounds):
+        photo = sample.resize((side, side))
         with model.frozen() as modules:
             chat = Chat(model, modules, photo, QUESTION)
-            times["pass"].append(cpu_seconds(partial(chat.logits, chat.tokens_of(answer))))
-        ask = partial(bicam.ask, model, photo, QUESTION, answer=answer)
-        times["first"].append(cpu_seconds(partial(ask, words="cup")))
+            one = cpu_seconds(partial(chat.logits, chat.tokens_of(answer)))
         stamps: list[float] = []
-        ask(words=[3, 4, 5], progress=lambda *_, at=stamps: at.append(time.process_time()))
-        times["further"].append((stamps[-1] - stamps[-3]) / 2)
-    one, first, further = (statistics.median(each[1:]) for each in times.values())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9
-    header("Views", "Pass", "First word", "With the probe", "Each further word", "Peak memory")
-    ratios = (f"{seconds / one:.2f}" for seconds in (first, times["first"][0], further))
-    row(len(chat.views.boxes), f"{one:.1f} s", *ratios, f"{peak:.1f} GB")
+        ask = partial(bicam.ask, model, photo, QUESTION, answer=answer, words=["cup", "coffee"])
+        both = cpu_seconds(
+            partial(ask, progress=lambda *_, at=stamps: at.append(time.process_time()))
+        )
+        further = stamps[-1] - stamps[-2]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-9
+        ratios = (f"{seconds / one:.2f}" for seconds in (both - further, further))
+        row(len(chat.views.boxes), f"{one:.1f} s", *ratios, f"{peak:.1f} GB")
 
 
 def main(options: argparse.Namespace) -> None:
@@ -172,6 +176,6 @@ if __name__ == "__main__":
     parser.add_argument("--split", default="val")
     parser.add_argument("--pairs", type=int)
     parser.add_argument("--methods", nargs="+", default=["bicam+", "tam"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--removal", action=argparse.BooleanOptionalAction, default=True)
     main(parser.parse_args())

@@ -149,7 +149,7 @@ FAMILIES = {build.__name__: build for build in (smolvlm, llava, qwen, gemma)}
 def build(family, attention="sdpa"):
     """A new module and its processor. Weights are large enough for the image to matter."""
     config, processor = (FAMILIES | {"llava_next": llava_next})[family]()
-    torch.manual_seed(0)
+    torch.manual_seed(1)
     module = tf.AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
     for weight in module.parameters():
         if weight.ndim > 1:

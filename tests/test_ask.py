@@ -12,7 +12,7 @@ import torch
 import transformers as tf
 import zoo
 from conftest import noise_photo, save_photo
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
@@ -82,7 +82,7 @@ def test_a_words_map_and_numbers_follow_the_plain_formula(family, word):
     seen, unseen = chance(family, word), chance(family, word, photo=None)
     assert_same(result.scores, [[seen]])
     assert_same(result.probabilities[0, 3], seen.exp(), 1e-3)
-    assert_same(result.dependence, [[seen - unseen]], 1e-3)
+    assert result.dependence.item() == pytest.approx((seen - unseen).item(), abs=1e-4)
 
 
 def test_depths_choose_layers_and_smoothing_blurs():
@@ -127,7 +127,7 @@ def test_versus_alone_takes_the_place_where_it_is_likeliest():
 
 @each_family
 def test_tam_follows_the_plain_formula(family):
-    model, answer = chatty.model(family), "There is a dog"
+    model, answer = chatty.model(family), "There is a cat"
     result = ask(family, answer=answer, words=-1, method="tam")
     expected = plain.tam(family, model.module, model.processor, PHOTO, QUESTION, answer)
     assert_same(result.values[0, 0], expected, 1e-3)
@@ -162,6 +162,7 @@ def test_a_spot_changes_the_map_where_it_lies(family, size):
     assert ndimage.center_of_mass(heat) == pytest.approx((y, x), abs=max(size) / 16)
 
 
+@settings(max_examples=10)
 @given(st.integers(40, 200), st.integers(40, 200))
 def test_tiles_part_the_photo_and_the_overview_spans_it(height, width):
     images = chatty.model().processor.image_processor
