@@ -22,11 +22,11 @@ from bicam.models import WORDS, Model, Readout
 from bicam.models.vision_language import writer_of
 from bicam.tracing import boxes
 from bicam.tracing.attention import Attention
+from bicam.tracing.backward import linearised
 from bicam.tracing.grids import Irregular, TokenMap, locate
 from bicam.tracing.memory import Memory
 from bicam.tracing.origins import Origins, boxes_of, is_placed, set_boxes
 from bicam.tracing.passes import Layer, Pass
-from bicam.tracing.rules import linearised
 from bicam.tracing.spellings import every_spelling
 from bicam.tracing.structure import Pooling, Site, Structure
 from bicam.tracing.survey import IRREGULAR, Enough
@@ -168,7 +168,7 @@ class TowerPass(Pass):
     def trace(self, site: Site, attention: Attention) -> Tensor:
         leaf = attention.value.detach().requires_grad_()
         self.layers.append(Layer(site, None, leaf))
-        return replace(attention, value=leaf).output(hold_weights=True)
+        return replace(attention, value=leaf).output(through_weights=0.0)
 
     def next_site(self) -> Site | None:
         if self.calls < len(self.structure.calls):
