@@ -1,5 +1,6 @@
 """`ask`, on tiny vision-language models."""
 
+import gc
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -258,6 +259,20 @@ def test_lora_gives_the_map_of_its_merged_weights():
     result = ask(bicam.load(tuned, preprocess=processor), words=3)
     merged = bicam.load(tuned.merge_and_unload(), preprocess=processor)
     assert_same(result.values, ask(merged, words=3).values, 1e-3)
+
+
+def test_no_tensor_waits_for_the_garbage_collector():
+    module, processor = chatty.build("smolvlm")
+    model = bicam.load(module, preprocess=processor)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        ask(model, words=3)
+        gc.collect()
+        assert not [each for each in gc.garbage if type(each) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_two_threads_share_a_model():

@@ -249,8 +249,6 @@ def _move(func: Any, name: str, args: Any, shape: torch.Size) -> list[Tensor]:
     thin = keeps_channels and all(b.shape[-1:] == (1,) for b in known)
 
     def swapped(arg: Any) -> Any:
-        if isinstance(arg, list):
-            return [swapped(entry) for entry in arg]
         if not isinstance(arg, Tensor):
             return 0.0 if isinstance(arg, float) else arg
         if not any(arg is x for x in floats):
@@ -259,7 +257,9 @@ def _move(func: Any, name: str, args: Any, shape: torch.Size) -> list[Tensor]:
         spread = own.expand(*arg.shape[:-1], 1) if thin else own.expand(arg.shape)
         return spread if func.is_view else spread.clone()
 
-    moved = func(*map(swapped, args[:2] if name == "constant_pad_nd" else args))
+    # If `swapped` called itself, it would hold these tensors until the garbage collector ran.
+    used = args[:2] if name == "constant_pad_nd" else args
+    moved = func(*([*map(swapped, x)] if isinstance(x, list) else swapped(x) for x in used))
     return [boxes.compact(x) for x in _tensors(moved)]
 
 
