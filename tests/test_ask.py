@@ -377,6 +377,8 @@ def test_the_wrong_kind_of_model_is_refused(tmp_path):
         ask(zoo.small_model())
     with pytest.raises(bicam.BicamError, match="use ask"):
         bicam.explain(chatty.model(), PHOTO)
+    with pytest.raises(bicam.BicamError, match="of an answer's words"):
+        bicam.check(zoo.small_model(), PHOTO, ask())
     module, processor = chatty.build("llava")
     with pytest.raises(bicam.BicamError, match="comes with no processor"):
         ask(module)

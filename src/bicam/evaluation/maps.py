@@ -32,6 +32,8 @@ def check_as_many(values: Tensor, images: int) -> None:
 
 
 def check_same_outputs(explanation: Explanation, model: Model, logits: Tensor) -> None:
+    if explanation.answer:
+        raise BicamError(f"these maps are of an answer's words, and {model.name} has no words")
     if explanation.logits.shape[1] != logits.shape[1]:
         raise BicamError(f"the explanation is of a model with other outputs than {model.name}")
 
