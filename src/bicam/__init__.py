@@ -8,6 +8,7 @@ from bicam.errors import BicamError
 
 if TYPE_CHECKING:
     from bicam.adversarial import Detector, attack
+    from bicam.asking import ask
     from bicam.auditing import audit
     from bicam.evaluation import check, evaluate, faithfulness, localization, randomised, similarity
     from bicam.explanation import Explanation, compare, explain
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from bicam.models import Model, load
     from bicam.scanning import ScanRun, scan
     from bicam.training import train
-    from bicam.viewer import view
+    from bicam.viewer import view, view_answer
 
 __all__ = [
     "SAMPLE",
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Preprocess",
     "ScanRun",
+    "ask",
     "attack",
     "audit",
     "check",
@@ -39,6 +41,7 @@ __all__ = [
     "similarity",
     "train",
     "view",
+    "view_answer",
 ]
 
 SAMPLE = Path(__file__).with_name("sample.jpg")
@@ -47,6 +50,7 @@ SAMPLE = Path(__file__).with_name("sample.jpg")
 # Imported on first use, so that `bicam --help` does not wait for torch.
 _HOMES = {
     "adversarial": ("Detector", "attack"),
+    "asking": ("ask",),
     "auditing": ("audit",),
     "evaluation": ("check", "evaluate", "faithfulness", "localization", "randomised", "similarity"),
     "explanation": ("Explanation", "compare", "explain"),
@@ -54,7 +58,7 @@ _HOMES = {
     "models": ("Model", "load"),
     "scanning": ("ScanRun", "scan"),
     "training": ("train",),
-    "viewer": ("view",),
+    "viewer": ("view", "view_answer"),
 }
 
 
