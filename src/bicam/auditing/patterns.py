@@ -18,7 +18,7 @@ from bicam.batching import chunks
 PER_CLASS = 3
 FEWEST_PHOTOS = 4
 """Of a class. A pattern is a patch and its matches in at least three other photos."""
-_COMPARED, _SEEDING = 160, 48
+_COMPARED, _SEEDING = 80, 48
 """Patches of the first photos are compared with those of a few more, whatever the class's size."""
 _COMMON = 64
 """How many photos, of any class, show what is common."""
