@@ -103,7 +103,15 @@ class Chromium(Browser):
         return self.frame.evaluate(expression)
 
     def mouse(self, x, y, click):
+        self.settle()
         (self.page.mouse.click if click else self.page.mouse.move)(x, y)
+        self.settle()
+
+    def settle(self):
+        """A frame has its own process: the pointer meets what it last painted, and comes late."""
+        if self.frame is not self.page:
+            for _ in range(4):
+                self.evaluate("new Promise((done) => requestAnimationFrame(done))")
 
     def press(self, *keys):
         for key in keys:
