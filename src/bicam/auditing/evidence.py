@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -100,11 +101,17 @@ def _grid_of(geometry: Geometry, cells: Sequence[int], pixels: Sequence[int]) ->
     return Grid(*(Axis(n, offset * side, extent * side / n) for n, side, offset, extent in sides))
 
 
+@cache
+def _shuffled(cells: int) -> np.ndarray:
+    """The same order for every photo."""
+    return np.random.RandomState(0).permutation(cells)
+
+
 def _kept(redness: Tensor, tokens: Tensor) -> dict[str, Any]:
     """A token's length does not matter, so each is stored as bytes that use their whole range."""
     values, reddest = redness.topk(min(math.ceil(len(redness) * RED_SHARE), MOST_RED))
     red = reddest[values > 0].numpy()
-    shuffled = np.random.RandomState(0).permutation(len(redness))
+    shuffled = _shuffled(len(redness))
     others = shuffled[~np.isin(shuffled, red)]
     cells = np.append(red, others[: min(math.ceil(len(redness) * OTHER_SHARE), MOST_OTHERS)])
     chosen = F.normalize(tokens.flatten(0, 1)[cells], p=torch.inf, dim=1)

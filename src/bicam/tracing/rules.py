@@ -82,8 +82,15 @@ def in_place(rule: Rule, function: Any, x: Tensor, /, *args: Any, **kwargs: Any)
     return x.copy_(rule(function, x.clone(), *args, **kwargs))
 
 
-def _through_spread(gradient: Tensor, unit: Tensor, axes: tuple[int, ...], share: float) -> Tensor:
-    """A spread's gradient takes away the part along `unit`, the normalised input."""
+def _through_spread(
+    gradient: Tensor, unit: Tensor | None, axes: tuple[int, ...], share: float
+) -> Tensor:
+    """A spread's gradient takes away the part along `unit`, the normalised input.
+
+    A spread that is wholly held keeps no `unit`, which saves a copy of the tokens.
+    """
+    if unit is None:
+        return gradient
     return gradient - unit * (share * (gradient * unit).mean(axes, keepdim=True))
 
 
@@ -104,7 +111,7 @@ def _layer_norm(
 
     def pull(gradient: Tensor) -> Tensor:
         gradient = gradient if weight is None else gradient * weight
-        gradient = gradient if unit is None else _through_spread(gradient, unit, axes, share)
+        gradient = _through_spread(gradient, unit, axes, share)
         return (gradient - gradient.mean(axes, keepdim=True)) * inverse
 
     return linearised(x, value, pull)
@@ -126,7 +133,7 @@ def _rms_norm(
 
     def pull(gradient: Tensor) -> Tensor:
         gradient = gradient if weight is None else gradient * weight
-        gradient = gradient if unit is None else _through_spread(gradient, unit, axes, share)
+        gradient = _through_spread(gradient, unit, axes, share)
         return gradient * inverse
 
     return linearised(x, function(x.detach(), normalized_shape, weight, eps), pull)
@@ -150,7 +157,7 @@ def _group_norm(
     def pull(gradient: Tensor) -> Tensor:
         scaled = gradient if weight is None else gradient * weight.view(-1, *[1] * (x.ndim - 2))
         grouped = scaled.reshape(len(variance), groups, -1)
-        grouped = grouped if unit is None else _through_spread(grouped, unit, (2,), share)
+        grouped = _through_spread(grouped, unit, (2,), share)
         return ((grouped - grouped.mean(2, keepdim=True)) * inverse).view(gradient.shape)
 
     return linearised(x, function(x.detach(), groups, weight, bias, eps), pull)
