@@ -152,6 +152,10 @@ def agcam(model, image, target):
     return on_grid(sum((layer.S.sigmoid() * g.relu())[0, :, 0].sum(0) for layer, g in pairs), image)
 
 
+def partly_held(x, true_share):
+    return true_share * x + (1 - true_share) * x.detach()
+
+
 class HandViT:
     """A timm ViT on one image. `attend` is "full", "values", "cut", "direct" or "thorough"."""
 
@@ -159,6 +163,9 @@ class HandViT:
         self.model, self.balanced, self.biases, self.layers = model, balanced, [], []
         self.true_norm = {"thorough": 0.3, "direct": 0.4}.get(attend, 0)
         true_weights = {"full": 1, "thorough": 0.25}.get(attend, 0)
+        true_gates, true_values = 0 if balanced else 1, 1
+        if attend == "thorough" and model.global_pool == "avg":
+            true_gates, true_values = 0.5, 0.6
         x = model._pos_embed(model.patch_embed(image[None]))[0]
         for block in model.blocks:
             n = SimpleNamespace(block=block, x=x, normed=self.norm(block.norm1, x))
@@ -166,16 +173,14 @@ class HandViT:
             n.Q, n.K, n.V = n.qkv.view(len(x), 3, block.attn.num_heads, -1).permute(1, 2, 0, 3)
             n.S = n.Q @ n.K.mT * block.attn.scale
             n.A = n.S.softmax(-1)
-            n.O = (true_weights * n.A + (1 - true_weights) * n.A.detach()) @ n.V
+            n.O = partly_held(n.A, true_weights) @ partly_held(n.V, true_values)
             n.O = n.O.detach().requires_grad_() if attend in ("cut", "direct") else n.O
             n.merged = n.O.transpose(0, 1).flatten(1)
             n.branch = self.linear(block.attn.proj, n.merged)
             n.middle = x + n.branch
             n.normed2 = self.norm(block.norm2, n.middle)
             wide = self.linear(block.mlp.fc1, n.normed2)
-            n.hidden = wide * (
-                torch.special.ndtr(wide).detach() if balanced else torch.special.ndtr(wide)
-            )
+            n.hidden = wide * partly_held(torch.special.ndtr(wide), true_gates)
             n.mlp = self.linear(block.mlp.fc2, n.hidden)
             x = n.result = n.middle + n.mlp
             self.layers.append(n)

@@ -32,6 +32,8 @@ FINEST_OF = 5 / 6
 """The thorough map has the finest grid of these last layers. A first stage's cells are noise."""
 THROUGH_SPREAD, THROUGH_WEIGHTS = 0.3, 0.25
 """Held norms and weights miss how a model adjusts to a removal, and true gradients are noisy."""
+POOLED_GATES, POOLED_VALUES = 0.5, 0.6
+"""Where the head reads the patches themselves, less of their credit goes back through attention."""
 CLIP = 0.95
 
 
@@ -58,6 +60,8 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
     finest = max(site.grid.size for site in structure.last_share(FINEST_OF))
     sites = {site for site in structure.sites if site.grid.size <= finest}
     rules = rules._replace(through_spread=THROUGH_SPREAD, through_weights=THROUGH_WEIGHTS)
+    if not structure.rows and structure.pooling is not Pooling.ATTENTION:
+        rules = rules._replace(through_gates=POOLED_GATES, through_values=POOLED_VALUES)
     plan = Plan(tempered(structure.rows, tuning.temperature), Flow.FULL, sites, rules)
     attended, tokens, trace = both_terms(tracer, plan, rivals, tuning.centring)
     weights = trust(trace)[:, None].to(tokens.device)
@@ -152,7 +156,7 @@ METHOD = Method(
     "bicam+",
     bicam_plus,
     signed=True,
-    version=2,
+    version=3,
     cost_of=_cost,
     checks={
         **dict.fromkeys(("thorough", "fine", "direct", "balanced"), check_switch),

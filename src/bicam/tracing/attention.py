@@ -62,15 +62,16 @@ class Attention:
             return False
         return not batched or graphs.takes(weights, self.value)
 
-    def output(self, through_weights: float = 1.0) -> Tensor:
-        """`O`, by the model's own kernel. `A` gets only that share of its gradient."""
+    def output(self, through_weights: float = 1.0, through_values: float = 1.0) -> Tensor:
+        """`O`, by the model's own kernel. `A` and `V` get only these shares of their gradients."""
+        value = damped(self.value, through_values)
         if self.given_weights is not None:
-            return damped(self.given_weights, through_weights) @ self.value
+            return damped(self.given_weights, through_weights) @ value
         assert self.query is not None
         assert self.key is not None
         query, key = damped(self.query, through_weights), damped(self.key, through_weights)
         bias = None if self.bias is None else damped(self.bias, through_weights)
-        return F.scaled_dot_product_attention(query, key, self.value, bias, scale=self.scale)
+        return F.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
 
     def scores(self, rows: slice = ALL) -> Tensor:
         """`S` in float32, for these queries."""

@@ -123,7 +123,7 @@ class Pass(Watcher):
             raise Changed
         if site not in self.sites:
             with torch.set_grad_enabled(self.plan.flow is not Flow.CUT and torch.is_grad_enabled()):
-                return attention.output(self.plan.through_weights)
+                return attention.output(self.plan.through_weights, self.plan.rules.through_values)
         output = self.trace(site, site.standard(attention))
         if site.is_grouped(attention.value):
             return output
@@ -134,7 +134,7 @@ class Pass(Watcher):
         """The output of one of the plan's sites."""
         layer, flow = self.note(site, attention), self.plan.flow
         with torch.set_grad_enabled(flow in (Flow.VALUES, Flow.FULL)):
-            output = attention.output(self.plan.through_weights)
+            output = attention.output(self.plan.through_weights, self.plan.rules.through_values)
         if output.requires_grad:
             layer.output = output
         elif self.records:

@@ -32,8 +32,12 @@ class Rules(NamedTuple):
     """A vector's length that something is scaled by: in the head and, with `norms`, anywhere."""
     through_spread: float = 0.0
     """With `norms`, the share of its true gradient that a spread still gets."""
+    through_gates: float = 0.0
+    """With `gates`, the share of its true gradient that a gate still gets."""
     through_weights: float = 1.0
     """Where attention's weights are not held, the share of their true gradient that they get."""
+    through_values: float = 1.0
+    """Where the gradient goes back through attention's values, the share of it that does."""
 
 
 PLAIN = Rules()
@@ -56,8 +60,8 @@ def rule_table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
         held[Scale.LENGTH] = 0.0
         table |= {F.normalize: _normalize} | for_all(_cosine, "cosine_similarity")
     if rules.gates:
-        held[Scale.GATE] = 0.0
-        table |= for_all(_gated, "gelu", "silu", "hardswish", "mish")
+        held[Scale.GATE] = rules.through_gates
+        table |= for_all(partial(_gated, rules.through_gates), "gelu", "silu", "hardswish", "mish")
     if held:
         table |= for_all(partial(_product, held, in_head), "mul", "multiply", "__mul__")
         table |= for_all(partial(_quotient, held), "div", "divide", "true_divide", "__truediv__")
@@ -176,13 +180,18 @@ def _cosine(_: Any, a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Te
     return (a * b).sum(dim)
 
 
-def _gated(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`x * sg(gate(x))`. The gates are about one half at zero."""
+def _gated(share: float, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`x * sg(gate(x))`, with `share` of the true slope mixed in. A gate is one half at zero."""
     if kwargs.pop("inplace", False):
-        return in_place(_gated, function, x, *args, **kwargs)
-    value = function(x.detach(), *args, **kwargs)
-    gate = (value / x.detach()).nan_to_num_(0.5)
-    return linearised(x, value, lambda gradient: gradient * gate)
+        return in_place(partial(_gated, share), function, x, *args, **kwargs)
+    own = x.detach().requires_grad_(share > 0)
+    with torch.enable_grad():
+        value = function(own, *args, **kwargs)
+    slope = (value.detach() / x.detach()).nan_to_num_(0.5)
+    if share:
+        (true,) = torch.autograd.grad(value, own, torch.ones_like(value))
+        slope.lerp_(true, share)
+    return linearised(x, value.detach(), lambda gradient: gradient * slope)
 
 
 def both_in_graph(a: Any, b: Any) -> bool:
