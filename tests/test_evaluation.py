@@ -206,6 +206,14 @@ def test_every_photo_counts_once_in_place_of_the_pairs(tmp_path):
     assert [(c.samples, c.target) for c in cases] == [((s,), s.classes[0]) for s in data.samples]
 
 
+def test_the_controls_can_be_left_out_and_added_later(model, folders, tmp_path):
+    options = {"metrics": "faithfulness", "steps": 2, "output": tmp_path / "run"}
+    alone = bicam.evaluate(model, folders, controls=False, **options)
+    assert ({r["method"] for r in alone.records}, [*alone.curves]) == ({"bicam+"}, ["bicam+"])
+    whole = bicam.evaluate(model, folders, **options)
+    assert (alone.total, whole.reused, whole.total) == (12, 12, 36)
+
+
 def test_boxes_count_correct_photos_only(model, tmp_path):
     model.module.head.bias.data[0] += 100
     class_map = {f"n{index:08}": index for index in range(7)}

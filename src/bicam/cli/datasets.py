@@ -175,6 +175,9 @@ def evaluate(
     every_photo: Annotated[
         bool, Option("--every-photo", help="On VOC and COCO: each photo's first class, not pairs.")
     ] = False,
+    controls: Annotated[
+        bool, Option(help="Also score a random map, a centre blob and the whole image.")
+    ] = True,
     class_map: ClassMap = None,
     output: Annotated[
         Path | None,
@@ -217,6 +220,7 @@ def evaluate(
             threshold=thresholds or THRESHOLD,
             side_by_side=side_by_side,
             every_photo=every_photo,
+            controls=controls,
             class_map=class_map,
             seed=seed,
             output=output or (lambda digest: Path("runs", f"evaluate-{digest}")),

@@ -36,6 +36,7 @@ def evaluate(
     threshold: Thresholds = THRESHOLD,
     side_by_side: bool = False,
     every_photo: bool = False,
+    controls: bool = True,
     class_map: ClassMap = None,
     seed: int = 0,
     output: PathLike | Callable[[str], PathLike] | None = None,
@@ -59,6 +60,7 @@ def evaluate(
             add scores such as `iou_at_0.3`.
         side_by_side: Join neighbouring photos of different classes, each the other's rival.
         every_photo: On VOC and COCO, take each photo once, for its first class, not pairs.
+        controls: False leaves them out. Their curves cost as much as two methods'.
         class_map: The model's class for each of the dataset's names, where they differ.
         output: The run's folder. A later call with it computes only what is new or changed.
             A function is given a digest of the settings, and returns the folder.
@@ -113,6 +115,7 @@ def evaluate(
         seed=seed,
         batch_size=batch_size or loaded.batch_size(blank),
     )
+    methods += CONTROLS if controls else ()
     tasks = tasks_of(data, cases, job.classes, methods, metrics, thresholds)
     settings = {
         "job": "evaluate",
@@ -129,5 +132,5 @@ def evaluate(
         outcome = run(folder, job, tasks, settings, ray=ray, progress=progress)
         rows, skipped = rows_of(folder, tasks), outside(folder, data.skipped)
     only_correct = job.boxes and not side_by_side
-    result = summarise(rows, metrics, [*methods, *CONTROLS], only_correct, outcome.failed, output)
+    result = summarise(rows, metrics, methods, only_correct, outcome.failed, output)
     return replace(result, reused=outcome.reused, total=outcome.total, skipped=skipped)

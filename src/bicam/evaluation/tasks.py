@@ -33,7 +33,7 @@ def tasks_of(
     """A task per method or control, case and metric. `classes` are the model's for the data's."""
     described = [_describe(data, case, classes[case.target]) for case in cases]
     tasks = []
-    for method in (*methods, *CONTROLS):
+    for method in methods:
         resolved = method if method in CONTROLS else digest(method_facts(*parse_method(method)))
         own_metrics = [metric for metric in metrics if (metric, method) not in STANDS_IN]
         for case, name, place, files, annotations in described:
