@@ -24,6 +24,7 @@ from torch import nn
 from usual import eager_copy, grad_cam, usual
 
 import bicam
+from bicam.adversarial.calibration import Scale
 from bicam.methods import parse_method
 from bicam.models.networks import TsCam, VitShapley
 
@@ -247,7 +248,9 @@ class Bench:
     def tools(self) -> None:
         header("ViT-B, in forward passes", "Forward, ms per image", "Tool")
         module, inputs, sides = self.setup(VIT_B["timm"], 8, ())
-        detector = bicam.Detector(bicam.load(module), torch.zeros(4), torch.ones(4), 0.0, 0.05, {})
+        detector = bicam.Detector(
+            bicam.load(module), 0, Scale(torch.zeros(2), torch.ones(2)), 0, 0.05, {}
+        )
         self.compare("Detector, batch 8", sides | {"tool": partial(detector.score, inputs)}, 8)
         maps = torch.rand(1, 14, 14)  # Four steps on two curves, and their two ends, are 8 passes.
         curves = partial(bicam.faithfulness, module, inputs[:1], maps, steps=4)

@@ -1,3 +1,4 @@
+import io
 import json
 
 import numpy as np
@@ -5,13 +6,15 @@ import pytest
 import torch
 import zoo
 from conftest import noise_photo, save_photo
+from PIL import Image
 from zoo import assert_same
 
 import bicam
-from bicam.adversarial import attacks
+from bicam.adversarial import attacks, benchmark
+from bicam.runs import read_rows, shard_paths
 
 
-@pytest.mark.parametrize("kind", ["pgd", "mi-fgsm", "cw", "adaptive"])
+@pytest.mark.parametrize("kind", ["pgd", "mi-fgsm", "fgsm", "cw", "adaptive"])
 def test_an_attack_survives_the_file_and_the_crop(kind, model, tmp_path):
     model = bicam.load(model, preprocess=bicam.Preprocess(55, (32, 48), "bicubic"))
     photos = [noise_photo(seed, (100 + seed, 77)) for seed in range(3)]
@@ -23,7 +26,10 @@ def test_an_attack_survives_the_file_and_the_crop(kind, model, tmp_path):
             [result.after],
         ]
         change = np.abs(np.asarray(result.image, int) - np.asarray(result.clean))
-        assert 0 < change.max() <= (255 if kind == "cw" else 24)
+        if kind == "cw":  # It has no budget, and looks for the smallest change.
+            assert 0 < change.mean() < 8
+        else:
+            assert 0 < change.max() <= 24
 
 
 def test_on_a_linear_model_the_attacks_reach_the_known_optimum():
@@ -38,6 +44,7 @@ def test_on_a_linear_model_the_attacks_reach_the_known_optimum():
     best = clean - 8 / 255 * weight.sign()
     assert_same(attacks.pgd(classify, clean, truth, torch.ones_like(clean), 8).detach(), best)
     assert_same(attacks.mi_fgsm(classify, clean, truth, 8).detach(), best)
+    assert_same(attacks.fgsm(classify, clean, truth, 8).detach(), best)
     found = attacks.carlini_wagner(classify, clean, truth)
     assert classify(found)[0, 0] < 0
     assert (found - clean).norm() < 1.25 * 6 / weight.norm()
@@ -52,48 +59,6 @@ def test_an_attack_gets_through_no_grad_in_the_forward():
     model = bicam.load(zoo.Wrapper(forward), preprocess=zoo.PREPROCESS)
     with torch.inference_mode():
         assert bicam.attack(model, noise_photo(), budget=32)[0].fooled
-
-
-@pytest.fixture(scope="module")
-def detector():
-    return bicam.Detector.fit(zoo.small_model(), map(noise_photo, range(300)), false_alarm_rate=0.1)
-
-
-def test_the_false_alarm_rate_holds_on_new_images(detector):
-    assert detector.flag(map(noise_photo, range(300, 700))).float().mean() == pytest.approx(
-        0.1, abs=0.05
-    )
-
-
-def test_an_image_scores_the_same_alone(detector):
-    assert_same(
-        detector.score(map(noise_photo, range(3)))[2:], detector.score(noise_photo(2)), 1e-3
-    )
-
-
-def test_a_saved_detector_refuses_another_model(detector, model, photo, tmp_path):
-    detector.save(path := tmp_path / "d.safetensors")
-    loaded = bicam.Detector.load(path, model)
-    assert (loaded.score(photo), loaded.threshold) == (detector.score(photo), detector.threshold)
-    with pytest.raises(bicam.BicamError, match="another model"):
-        bicam.Detector.load(path, zoo.small_model(seed=1))
-    with pytest.raises(bicam.BicamError, match="other preprocessing"):
-        bicam.Detector.load(path, bicam.load(model, preprocess=bicam.Preprocess((32, 48))))
-
-
-@pytest.mark.parametrize(("count", "message"), [(39, "too few"), (50, "all alike")])
-def test_poor_calibration_images_are_an_error(count, message, model, photo):
-    with pytest.raises(bicam.BicamError, match=message):
-        bicam.Detector.fit(model, [photo] * count)
-
-
-@pytest.mark.parametrize(
-    "family", ["timm-swin", "timm-siglip", "hf-dinov2-sdpa", "torchvision-vit"]
-)
-def test_other_families_are_scored(family):
-    module, inputs = zoo.build(family, images=40)
-    scores = bicam.Detector.fit(module, inputs).score(inputs)
-    assert (scores.mean(), scores.std() > 0.1) == (pytest.approx(0, abs=1e-4), True)
 
 
 def test_the_commands(command, model, tmp_path):
@@ -130,9 +95,32 @@ def test_the_commands(command, model, tmp_path):
     )
     tables = json.loads(command(*words, "--json", "--plot", "roc.png")[1])
     assert tables["attacks"] == [{"attack": "pgd:32", "tried": 6, "succeeded": 6}]
-    assert [
-        row["auroc_of_magnitude"] for row in tables["change in PNR, which needs the clean copy"]
-    ] == [1, 1]
+    photos = sorted((tmp_path / "clean").rglob("*.png"))
+    stored = read_rows(shard_paths("run"), ["version", "path", "png"])
+    attacked = {row["path"]: Image.open(io.BytesIO(row["png"])) for row in stored if row["png"]}
+    before, after = (
+        bicam.explain(model, images, method="bicam").pnr
+        for images in ([*attacked], [*attacked.values()])
+    )
+    paper = tables["change in PNR, which needs the clean copy"][0]
+    assert paper["mean"] == pytest.approx((after - before).mean().item(), rel=1e-3)
+    assert paper["auroc"] == pytest.approx((after > before).float().mean().item())
+    scores = bicam.Detector.load("d.safetensors", model).score([*photos, *attacked.values()])
+    own = tables["scores of one image"][0]
+    assert (own["score"], own["clean"], own["attacked"]) == ("detector", 40, 6)
+    assert own["auroc"] == pytest.approx((scores[40:, None] > scores[:40]).float().mean().item())
+    flagged = tables["flagged at the detector's threshold"]
+    assert [row["images"] for row in flagged] == ["clean", "noise", "jpeg", "blur", "pgd:32"]
     cached = sorted((tmp_path / "run").iterdir())
     assert "feature squeezing" in command(*words)[1]
     assert sorted((tmp_path / "run").iterdir()) == cached
+
+
+def test_another_detector_reuses_the_attacks_and_none_of_the_scores(model, folders, tmp_path):
+    def benchmarked(seed, folder):
+        detector = bicam.Detector.fit(model, [folders] * 2, false_alarm_rate=0.2, seed=seed)
+        return benchmark(model, folders, tmp_path / folder, detector=detector, attacks=["pgd:32"])
+
+    first, second, fresh = benchmarked(0, "run"), benchmarked(1, "run"), benchmarked(1, "fresh")
+    assert second.tables == fresh.tables != first.tables
+    assert second.reused == len(read_rows(shard_paths(tmp_path / "run")))

@@ -76,7 +76,7 @@ COMMANDS = {
     "scan {} -o run": lambda _, f: [row["map"] for row in bicam.ScanRun(f / "run").rows()],
     "evaluate {} --steps 2 --limit 4 --json": printed,
     "attack {}/eel --steps 2 --budget 60": attacked,
-    "detect fit {0} {0} -o d.safetensors --false-alarm-rate 0.2": tensors_in("d.safetensors"),
+    "detect fit {0} {0} -o d --false-alarm-rate 0.2 --seed 0": tensors_in("d"),
     "detect score {} -d ../d.safetensors --json": printed,
     "detect benchmark {} -o run --attack pgd --json": printed,
     "train head --data {} -o m --finetune --epochs 1": tensors_in("m/model.safetensors"),

@@ -100,7 +100,7 @@ def test_the_detector_takes_inputs(tmp_path):
     detector = bicam.Detector.fit(model, clean, false_alarm_rate=0.2, inputs=rows_for_fusion(20))
     detector.save(tmp_path / "d.safetensors")
     scores = bicam.Detector.load(tmp_path / "d.safetensors", model).score(PHOTOS, inputs=ROWS)
-    alone = bicam.Detector(fixed(4), detector.mean, detector.std, 0, 0.2, {})
+    alone = bicam.Detector(fixed(4), detector.seed, detector.scale, 0, 0.2, {})
     assert_same(scores[4:], alone.score(PHOTOS[4]), 1e-2)
 
 

@@ -37,10 +37,12 @@ def test_an_explanation_of_one_logit():
     assert result.probabilities.sum().item() == pytest.approx(1)
 
 
-def test_a_detector_keeps_its_scores():
-    detector = bicam.Detector.load(V1 / "detector.safetensors", V1 / "model")
-    assert detector.threshold == EXPECTED["threshold"]
-    assert_same(detector.score(PHOTOS), EXPECTED["detector"], 1e-2)
+def test_a_detector_keeps_its_scores_also_when_saved_again(tmp_path):
+    bicam.Detector.load(V1 / "detector.safetensors", V1 / "model").save(tmp_path / "again")
+    for path in (V1 / "detector.safetensors", tmp_path / "again"):
+        detector = bicam.Detector.load(path, V1 / "model")
+        assert detector.threshold == EXPECTED["threshold"]
+        assert_same(detector.score(PHOTOS), EXPECTED["detector"], 1e-2)
 
 
 def test_a_scan():
@@ -83,4 +85,5 @@ def test_a_benchmark_is_redone(tmp_path):
         V1 / "model", V1 / "photos", folder, detector=detector, attacks=["pgd:32"], limit=2
     )
     assert result.tables["attacks"] == EXPECTED["attacks"]
-    assert (result.reused, len(read_rows(shard_paths(folder)))) == (0, 20)
+    assert (result.reused, len(read_rows(shard_paths(folder)))) == (0, 6 * 2 + 2)
+    assert len(read_rows(shard_paths(folder / "detector"))) == 6 * 4 + 2

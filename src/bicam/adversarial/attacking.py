@@ -11,7 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from bicam.adversarial import attacks
-from bicam.adversarial.instability import logit_distance, views
+from bicam.adversarial.adaptive import adaptive
 from bicam.batching import in_batches
 from bicam.errors import BicamError, check_choice, check_count, noting
 from bicam.explanation import explain
@@ -32,7 +32,7 @@ from bicam.tracing import differentiable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-KINDS = ("pgd", "cw", "mi-fgsm", "adaptive")
+KINDS = ("pgd", "cw", "mi-fgsm", "fgsm", "adaptive")
 _STEPS = {"cw": 50, "adaptive": 30}
 
 
@@ -131,24 +131,16 @@ def perturb(
         classify = differentiable(
             lambda images: model(inputs.showing(normalise(images))), model.module
         )
-
-        def unnoticed(images: Tensor) -> Tensor:
-            """Be wrong in all the detector's views, and make their logits agree."""
-            own, *others = (classify(view) for view in (images, *views(images)))
-            wrong = sum(attacks.log_odds(z, truth).clamp(min=-4) for z in (own, *others))
-            return wrong + sum(logit_distance(own, z, model.task) for z in others)  # type: ignore[return-value]
-
         if kind == "pgd":
             found = attacks.pgd(classify, clean, truth, noise.to(clean.device), budget, steps)
         elif kind == "mi-fgsm":
             found = attacks.mi_fgsm(classify, clean, truth, budget, steps)
+        elif kind == "fgsm":
+            found = attacks.fgsm(classify, clean, truth, budget)
         elif kind == "cw":
             found = attacks.carlini_wagner(classify, clean, truth, steps)
         else:
-            stride = 2.5 * budget / steps
-            found = attacks.descend(
-                unnoticed, clean, clean, budget=budget, steps=steps, stride=stride
-            )
+            found = adaptive(classify, clean, truth, budget, steps, model.task)
     return (found.detach() * 255).round().byte().cpu()
 
 
@@ -225,10 +217,10 @@ def attack(
     """Change each photo so that the top class is no longer one that the model predicted.
 
     Args:
-        kind: "pgd", "cw" (Carlini and Wagner, L2), "mi-fgsm", or "adaptive", which knows the
-            detector.
+        kind: "pgd", "cw" (Carlini and Wagner, L2), "mi-fgsm", "fgsm", or "adaptive", which
+            knows the detector's method but not its seed.
         budget: The most that a pixel may change, in levels of 255. "cw" has no budget.
-        steps: By default 10; 50 for "cw" and 30 for "adaptive".
+        steps: By default 10; 50 for "cw" and 30 for "adaptive". "fgsm" takes one.
         inputs: The other arguments of the model's `forward`, with one row per image.
     """
     options: dict[str, Any] = {"inputs": inputs, "batch_size": batch_size}

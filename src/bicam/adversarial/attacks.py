@@ -75,6 +75,11 @@ def mi_fgsm(
     )
 
 
+def fgsm(classify: Classifier, clean: Tensor, truth: Tensor, budget: int) -> Tensor:
+    """Goodfellow et al., ICLR 2015: the whole budget in one step."""
+    return mi_fgsm(classify, clean, truth, budget, steps=1)
+
+
 def carlini_wagner(classify: Classifier, clean: Tensor, truth: Tensor, steps: int = 50) -> Tensor:
     """Carlini and Wagner, IEEE S&P 2017: minimise `|change|^2 + max(margin, -0.1)` in tanh space.
 

@@ -1,16 +1,19 @@
 """The paper's PNR experiment, and the detector beside simpler scores."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, final
 
 import numpy as np
-import torch
 
 from bicam.adversarial.attacking import KINDS
-from bicam.adversarial.detector import VERSION, Detector
-from bicam.adversarial.trials import CLEAN, JPEG, NOISE, Trial, Trials, split_attack
+from bicam.adversarial.detector import Detector
+from bicam.adversarial.harmless import CLEAN, HARMLESS, NOISE
+from bicam.adversarial.trials import VERSION, Screenings, Trial, Trials, split_attack
 from bicam.datasets import ClassMap, match_classes, open_dataset
 from bicam.errors import BicamError, check_choice, check_count, failing_as
 from bicam.explanation import model_structure
@@ -18,13 +21,24 @@ from bicam.files import PathLike
 from bicam.images import Inputs
 from bicam.models import Source, load
 from bicam.models.identity import identify
-from bicam.runs import Outcome, method_facts, outside, rows_of, run, storable
+from bicam.runs import (
+    Job,
+    Outcome,
+    method_facts,
+    outside,
+    read_rows,
+    rows_of,
+    run,
+    shard_paths,
+    storable,
+)
 from bicam.statistics import Ranking
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Rows = list[dict[str, Any]]
+Row = dict[str, Any]
+Rows = list[Row]
 
 
 @final
@@ -73,7 +87,7 @@ def benchmark(
     """Attack up to `limit` correct photos, and rank the successes against all the clean ones.
 
     An attack is a name with any budget, as in "pgd:2". `output` keeps the attacked images and
-    their scores, so a later call computes only what is new or changed.
+    their scores, so a later call computes only what is new or changed, also with another detector.
     """
     attacks = list(dict.fromkeys(attacks or KINDS[:3]))
     for version in attacks:
@@ -92,35 +106,51 @@ def benchmark(
         sorted({data.names[c] for s in samples for c in s.classes}), labels, class_map, data.names
     )
     truths = {s.path: tuple(matched[data.names[c]] for c in s.classes) for s in samples}
-    job = Trials(loaded, len(labels.names), seed, batch_size or loaded.batch_size(blank, 2))
-    settings = {
-        "job": "attack",
-        "features": VERSION,
-        **identify(loaded).fields,
-        **method_facts("bicam", {}),
-        "task": loaded.task,
-        "seed": seed,
-    }
+    paths = {storable(str(path)): path for path in truths}
+    size = batch_size or loaded.batch_size(blank, 2)
+    settings = {"trials": VERSION, **identify(loaded).fields, "task": loaded.task, "seed": seed}
     outcomes: list[Outcome] = []
 
-    def tried(versions: Sequence[str], paths: Sequence[Any]) -> dict[str, Rows]:
-        tasks = [Trial(v, path, truths[path]).task() for v in versions for path in paths]
-        outcomes.append(run(output, job, tasks, settings, progress=progress))
+    def results(folder: PathLike, job: Job, trials: list[Trial], facts: Row) -> dict[str, Rows]:
+        tasks = [trial.task() for trial in trials]
+        outcomes.append(run(folder, job, tasks, settings | facts, progress=progress))
         found: dict[str, Rows] = defaultdict(list)
-        for row in rows_of(output, tasks, [name for name in job.schema.names if name != "png"]):
+        for row in rows_of(folder, tasks, [name for name in job.schema.names if name != "png"]):
             found[row["version"]].append(row)
         return found
 
-    harmless = tried([CLEAN, NOISE] + [JPEG] * bool(detector), [*truths])
-    right = {row["path"] for row in harmless[CLEAN] if not row["wrong"]}
-    if not (victims := [path for path in truths if storable(str(path)) in right][:limit]):
-        raise BicamError(f"none of the chosen photos of {dataset} is classified correctly")
-    successes = {
-        v: [row for row in rows if row["wrong"]] for v, rows in tried(attacks, victims).items()
-    }
-    successes = {version: successes[version] for version in attacks if successes[version]}
+    def trial(version: str, name: str, attacked: Path | None = None) -> Trial:
+        return Trial(version, paths[name], truths[paths[name]], attacked)
 
+    def tried(versions: Sequence[str], names: Sequence[str]) -> dict[str, Rows]:
+        job = Trials(loaded, len(labels.names), seed, size)
+        trials = [trial(version, name) for version in versions for name in names]
+        return results(output, job, trials, {"job": "attack", **method_facts("bicam", {})})
+
+    harmless = tried([CLEAN, NOISE], [*paths])
     before = {row["path"]: row["pnr"] for row in harmless[CLEAN]}
+    if not (victims := [row["path"] for row in harmless[CLEAN] if not row["wrong"]][:limit]):
+        raise BicamError(f"none of the chosen photos of {dataset} is classified correctly")
+    attacked = tried(attacks, victims)
+    successes = {v: rows for v in attacks if (rows := [r for r in attacked[v] if r["wrong"]])}
+    scores = {v: _simple_scores(rows) for v, rows in ({CLEAN: harmless[CLEAN]} | successes).items()}
+    flagged = []
+    if detector:
+        trials = [trial(version, name) for version in HARMLESS for name in before]
+        job, facts = Screenings(loaded, detector, seed, size), {"detector": detector.digest()}
+        with _as_files(output, [row for rows in successes.values() for row in rows]) as files:
+            trials += [trial(row["version"], row["path"], file) for row, file in files]
+            screened = results(Path(output, "detector"), job, trials, {"job": "screen", **facts})
+        for version, rows in screened.items():
+            own = np.array([row["detector"] for row in rows])
+            share = float((own > detector.threshold).mean())
+            flagged.append({"images": version, "n": len(rows), "flagged": share})
+            if version in scores:
+                scores[version] = {"detector": own} | scores[version]
+    rankings = {
+        version: {name: _ranking(scores[CLEAN][name], own) for name, own in scores[version].items()}
+        for version in successes
+    }
     tables = {
         "attacks": [
             {"attack": v, "tried": len(victims), "succeeded": len(successes.get(v, []))}
@@ -130,41 +160,15 @@ def benchmark(
             _paper_row(version, np.array([row["pnr"] - before[row["path"]] for row in rows]))
             for version, rows in (successes | {NOISE: harmless[NOISE]}).items()
         ],
+        "scores of one image": [
+            _score_row(version, name, ranking)
+            for version, each in rankings.items()
+            for name, ranking in each.items()
+        ],
+        "flagged at the detector's threshold": flagged,
     }
-    clean = _scores(harmless[CLEAN], detector)
-    rankings = {
-        version: {
-            name: _ranking(clean[name], values) for name, values in _scores(rows, detector).items()
-        }
-        for version, rows in successes.items()
-    }
-    if rankings:
-        tables["scores of one image"] = [
-            {
-                "attack": version,
-                "score": name,
-                "attacked": len(successes[version]),
-                "clean": len(before),
-                "auroc": r.auroc,
-                "aupr": r.average_precision,
-                "detected_at_5%": r.detection_rate(0.05),
-            }
-            for version, scores in rankings.items()
-            for name, r in scores.items()
-        ]
-    if detector:
-        tables["flagged at the detector's threshold"] = [
-            {
-                "images": version,
-                "n": len(rows),
-                "flagged": float((_scores(rows, detector)["detector"] > detector.threshold).mean()),
-            }
-            for version, rows in (
-                {v: harmless[v] for v in (CLEAN, NOISE, JPEG)} | successes
-            ).items()
-        ]
     return Benchmark(
-        tables,
+        {title: rows for title, rows in tables.items() if rows},
         rankings,
         failed=sorted({error for outcome in outcomes for error in outcome.failed}),
         reused=sum(outcome.reused for outcome in outcomes),
@@ -173,22 +177,41 @@ def benchmark(
     )
 
 
+@contextmanager
+def _as_files(run_folder: PathLike, rows: Rows) -> Iterator[list[tuple[Row, Path]]]:
+    """Each row with its attacked image in a temporary file, as all might not fit in memory."""
+    with TemporaryDirectory() as scratch:
+        files = {row["key"]: Path(scratch, f"{number}.png") for number, row in enumerate(rows)}
+        for shard in shard_paths(run_folder, "part"):
+            for stored in read_rows([shard], ["key", "png"]):
+                if file := files.get(stored["key"]):
+                    file.write_bytes(stored["png"])
+        yield list(zip(rows, files.values(), strict=True))
+
+
 def _ranking(clean: np.ndarray, changed: np.ndarray) -> Ranking:
     return Ranking.of(np.append(clean, changed), np.arange(len(clean) + len(changed)) >= len(clean))
 
 
-def _scores(rows: Rows, detector: Detector | None) -> dict[str, np.ndarray]:
+def _simple_scores(rows: Rows) -> dict[str, np.ndarray]:
     """Higher is taken as more suspicious, so an AUROC under 0.5 means that attacks lower it."""
     columns = {"PNR": "pnr", "top probability": "confidence", "feature squeezing": "squeezing"}
-    scores = {name: np.array([row[column] for row in rows]) for name, column in columns.items()}
-    if detector is None:
-        return scores
+    return {name: np.array([row[column] for row in rows]) for name, column in columns.items()}
+
+
+def _score_row(version: str, score: str, ranking: Ranking) -> Row:
     return {
-        "detector": detector.combine(torch.tensor([row["instability"] for row in rows])).numpy()
-    } | scores
+        "attack": version,
+        "score": score,
+        "attacked": int(ranking.hits[-1]),
+        "clean": int(ranking.false_alarms[-1]),
+        "auroc": ranking.auroc,
+        "aupr": ranking.average_precision,
+        "detected_at_5%": ranking.detection_rate(0.05),
+    }
 
 
-def _paper_row(version: str, change: np.ndarray) -> dict[str, Any]:
+def _paper_row(version: str, change: np.ndarray) -> Row:
     """A clean photo's change from itself is exactly zero."""
     ranking = _ranking(np.zeros_like(change), change)
     return {

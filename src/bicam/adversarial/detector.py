@@ -1,60 +1,44 @@
 """`bicam.Detector`."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, final
 
 import torch
 from torch import Tensor
 
+from bicam.adversarial import version1
+from bicam.adversarial.calibration import Scale, fewest_images, threshold_of
+from bicam.adversarial.harmless import CLEAN, HARMLESS, changed_inputs
 from bicam.adversarial.instability import instability
-from bicam.errors import BicamError, check_positive
+from bicam.adversarial.views import draw_views
+from bicam.errors import BicamError, check_count, check_positive
 from bicam.files import PathLike, load_tensors, save_tensors
-from bicam.images import (
-    Batch,
-    Entry,
-    Extras,
-    Images,
-    Inputs,
-    Progress,
-    list_images,
-    read_extras,
-    rows_of,
-)
+from bicam.images import Batch, Extras, Images, Inputs, Progress, list_images, read_extras, rows_of
 from bicam.models import Model, Source, identity, load
+from bicam.runs import digest
 
-VERSION = 1
-
-
-def _measured(
-    model: Model, entries: Sequence[Entry], **options: Any
-) -> Iterator[tuple[str | None, Tensor]]:
-    """Each image's path and features. The `options` are those of `Model.each_batch`."""
-
-    def measure(batch: Batch) -> Iterator[tuple[str | None, Tensor]]:
-        sources = (item.source for item in batch.items)
-        return zip(sources, instability(model, batch.inputs), strict=True)
-
-    return chain.from_iterable(model.each_batch(measure, entries, **options))
+VERSION = 2
 
 
 @final
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """A screen for adversarial images. It is no defence: an attack that knows it gets past.
+    """A screen for adversarial images. It is no defence: an attack made for it gets past.
 
     detector = bicam.Detector.fit(model, "clean_photos/")
     detector.flag(["a.png", "b.png"])
     """
 
     model: Model
-    mean: Tensor
-    std: Tensor
+    seed: int | None = field(repr=False)
+    """The secret that the views are drawn from. A detector in format 1 has none."""
+    scale: Scale
     threshold: float
     false_alarm_rate: float
-    fitted_on: dict[str, Any]
+    fitted_on: dict[str, Any] = field(repr=False)
     """The model's identity at that time."""
 
     @classmethod
@@ -64,6 +48,7 @@ class Detector:
         clean_images: Images,
         *,
         false_alarm_rate: float = 0.05,
+        seed: int | None = None,
         inputs: Extras | None = None,
         batch_size: int | None = None,
         progress: Progress | None = None,
@@ -71,14 +56,19 @@ class Detector:
     ) -> "Detector":
         """Calibrate on a few hundred clean images, like those that it will see.
 
-        Given a list of `failures`, an unreadable image is noted there and left out.
+        Args:
+            false_alarm_rate: The most that is flagged of clean images, and of ones with a little
+                noise, JPEG compression or blur.
+            seed: Only to repeat a fit. By default it is a new secret.
+            failures: If given, an unreadable image is noted there and left out.
         """
         check_positive("false_alarm_rate", false_alarm_rate)
         if false_alarm_rate >= 1:
             raise BicamError(f"false_alarm_rate must be below 1, not {false_alarm_rate}")
+        check_count("seed", seed := secrets.randbits(128) if seed is None else seed, least=0)
 
         def check_enough(count: int) -> None:
-            if count < (least := max(20, math.ceil(2 / false_alarm_rate))):
+            if count < (least := fewest_images(false_alarm_rate)):
                 raise BicamError(
                     f"too few calibration images: a false-alarm rate of {false_alarm_rate:g} "
                     f"needs at least {least}, not {count}"
@@ -91,32 +81,44 @@ class Detector:
             loaded, Inputs(loaded.example(sources[0].image)[None], extras)
         )
         loaded = loaded.as_classifier(fitted_on.readout, "the detector")
-        measured = _measured(
-            loaded,
+        if len(fitted_on.readout.names) == 1 and not fitted_on.readout.as_it_is:
+            raise BicamError("the detector watches which class comes first: give two or more")
+        views = draw_views(seed)
+
+        def of_each_kind(batch: Batch) -> Tensor:
+            """`[images, harmless kinds, features]`."""
+            copies = (changed_inputs(kind, batch.inputs, batch.numbers) for kind in HARMLESS)
+            return torch.stack([instability(loaded, copy, views) for copy in copies], dim=1)
+
+        batches = loaded.each_batch(
+            of_each_kind,
             sources,
             inputs=inputs,
             batch_size=batch_size,
             progress=progress,
             failures=failures,
         )
-        rows = [row for _, row in measured]
-        check_enough(len(rows))
-        clean = torch.stack(rows)
-        if (clean.std(0) < 1e-3).all():
-            raise BicamError("the calibration images are all alike: give varied ones")
-        mean, std = clean.mean(0), clean.std(0).clamp(min=1e-3)
-        detector = cls(loaded, mean, std, 0.0, false_alarm_rate, fitted_on.fields)
-        # A new clean image exceeds the k-th lowest of n with a chance of 1 - k / (n + 1).
-        rank = math.ceil((len(rows) + 1) * (1 - false_alarm_rate))
-        return replace(detector, threshold=float(detector.combine(clean).kthvalue(rank).values))
+        check_enough(len(rows := list(chain.from_iterable(batches))))
+        features = torch.stack(rows)
+        scale = Scale.of(features[:, HARMLESS.index(CLEAN)])
+        threshold = threshold_of(scale.score(features), false_alarm_rate)
+        return cls(loaded, int(seed), scale, threshold, false_alarm_rate, fitted_on.fields)
 
-    def combine(self, features: Tensor) -> Tensor:
-        return ((features - self.mean) / self.std).mean(-1)
+    def scores_of(self, inputs: Inputs) -> Tensor:
+        """For one batch of model input."""
+        if self.seed is None:
+            return self.scale.standardised(version1.instability(self.model, inputs)).mean(-1)
+        return self.scale.score(instability(self.model, inputs, draw_views(self.seed)))
 
     def scored(self, images: Images, **options: Any) -> Iterator[tuple[str | None, float]]:
         """Each image's path and score, as they come. The `options` are as for `fit`."""
-        for source, features in _measured(self.model, list_images(images), **options):
-            yield source, float(self.combine(features))
+
+        def with_paths(batch: Batch) -> Iterator[tuple[str | None, float]]:
+            paths = (item.source for item in batch.items)
+            return zip(paths, self.scores_of(batch.inputs).tolist(), strict=True)
+
+        batches = self.model.each_batch(with_paths, list_images(images), **options)
+        return chain.from_iterable(batches)
 
     def score(
         self, images: Images, *, inputs: Extras | None = None, batch_size: int | None = None
@@ -130,10 +132,23 @@ class Detector:
     ) -> Tensor:
         return self.score(images, inputs=inputs, batch_size=batch_size) > self.threshold
 
+    def digest(self) -> str:
+        """It changes with the scores that a model's images get."""
+        mean, std, offset = self.scale
+        return digest([VERSION, self.seed, mean.tolist(), std.tolist(), offset])
+
     def save(self, path: PathLike) -> None:
-        fields = {"threshold": self.threshold, "false_alarm_rate": self.false_alarm_rate}
-        fields |= {"task": self.model.stated_task, **self.fitted_on}  # type: ignore[dict-item]
-        save_tensors(path, "detector", VERSION, {"mean": self.mean, "std": self.std}, fields)
+        """The file holds the secret seed, so only its owner may read it."""
+        tensors = {"mean": self.scale.mean, "std": self.scale.std}
+        fields = {
+            "seed": self.seed,
+            "offset": self.scale.offset,
+            "threshold": self.threshold,
+            "false_alarm_rate": self.false_alarm_rate,
+            "task": self.model.stated_task,
+            **self.fitted_on,
+        }
+        save_tensors(path, "detector", VERSION, tensors, fields, private=True)
 
     @classmethod
     def load(cls, path: PathLike, model: Source) -> "Detector":
@@ -144,8 +159,8 @@ class Detector:
             raise BicamError(f"{path} was fitted with {other}")
         return cls(
             loaded,
-            tensors["mean"],
-            tensors["std"],
+            fields.get("seed"),
+            Scale(tensors["mean"], tensors["std"], fields.get("offset", 0.0)),
             fields["threshold"],
             fields["false_alarm_rate"],
             {name: fields[name] for name in identity.FIELDS if name in fields},

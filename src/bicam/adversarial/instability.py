@@ -1,34 +1,20 @@
-"""How far a prediction's signed evidence moves when the patch grid moves.
+"""How far a prediction moves when the patch grid moves.
 
-An attack is fitted to one placement of the patches, and what a photo shows is not.
+An attack is fitted to one placement of the patches, and what a photo shows is not. A strong
+attack leaves the logits far from those of the views. A minimal one only just crosses the boundary
+between two classes, so the views cross back.
 """
 
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.explanation import Question, traced
+from bicam.adversarial.attacks import margin
+from bicam.adversarial.views import View
+from bicam.errors import NotFiniteError
 from bicam.images import Inputs
-from bicam.methods.bicam import tempered, terms
 from bicam.models import SINGLE_LABEL, Model
-from bicam.tracing import Pooling, Rules, Tracer
-
-# Saved detectors were fitted with these, so they stay as they are whatever `bicam+` does.
-TEMPERATURE, RIVALS, WINDOW = 2.0, 0.7, 2 / 3
-RULES = Rules(norms=True, gates=True, lengths=False)
-
-
-def views(inputs: Tensor) -> list[Tensor]:
-    """The input moved by 3 pixels in 224, and zoomed in by a sixteenth."""
-    height, width = inputs.shape[2:]
-    down, across = (max(1, round(side * 3 / 224)) for side in (height, width))
-    top, left = (max(1, round(side / 32)) for side in (height, width))
-    return [
-        F.pad(inputs, (across, -across, down, -down), mode="replicate"),
-        F.interpolate(inputs[..., top:-top, left:-left], (height, width), mode="bilinear"),
-    ]
 
 
 def logit_distance(a: Tensor, b: Tensor, task: str) -> Tensor:
@@ -39,32 +25,18 @@ def logit_distance(a: Tensor, b: Tensor, task: str) -> Tensor:
     return ((a - b).square().sum(1) / size.clamp(min=1e-20) + 1e-8).log()
 
 
-def evidence_by_head(tracer: Tracer) -> Tensor:
-    """The patches' total evidence for the first class in each head, `[images, layers x heads]`."""
-    rows = tracer.structure.rows
-    trace = tracer.cut(tempered(rows, TEMPERATURE), tracer.structure.last_share(WINDOW), RULES)
-
-    def read(gradients: Sequence[Tensor]) -> Tensor:
-        totals = []
-        for layer, gradient in zip(trace.layers, gradients, strict=True):
-            each = terms(layer, gradient, rows)
-            if layer.site.windows == 1 and tracer.structure.pooling is not Pooling.MIXED:
-                each = each[..., layer.site.keys.placed]
-            totals.append(each.sum((2, 3)).unflatten(0, (len(trace.logits), -1)).sum(1))
-        return torch.cat(totals, dim=1)
-
-    return trace.maps(tracer.scores(trace.logits, RIVALS), read)[:, 0]
+def overturning(own: Tensor, viewed: Tensor) -> Tensor:
+    """How far, in the views, the best other class leads the image's own top class."""
+    top = torch.zeros_like(own, dtype=torch.bool).scatter(1, own.argmax(1, keepdim=True), True)
+    return -margin(viewed, top)
 
 
-def instability(model: Model, inputs: Inputs) -> Tensor:
-    """`[images, 4]`: for each view, the change in the heads' evidence and in the logits."""
-    evidence, original = traced(model, inputs, Question(), evidence_by_head)
-    same_class = Question(target=original.classes[:, 0].tolist())
-    found = []
-    for view in views(inputs.pixels):
-        moved, tracer = traced(model, inputs.showing(view), same_class, evidence_by_head)
-        found.append(
-            (1 - torch.cosine_similarity(evidence, moved, eps=1e-20)).clamp(min=1e-6).log()
-        )
-        found.append(logit_distance(original.logits, tracer.logits, tracer.structure.readout.task))
-    return torch.stack(found, dim=1).cpu()
+def instability(model: Model, inputs: Inputs, views: Sequence[View]) -> Tensor:
+    """`[images, 2]`: the distance to the views' mean logits, and the overturning."""
+    pixels = inputs.pixels.to(model.device)
+    own, readout, *_ = model.infer(inputs.showing(pixels))
+    viewed = torch.stack([model.infer(inputs.showing(v.of(pixels))).columns for v in views]).mean(0)
+    if not (own.isfinite().all() and viewed.isfinite().all()):
+        raise NotFiniteError(f"the output of {model.name} holds NaN or infinity")
+    features = logit_distance(own, viewed, readout.task), overturning(own, viewed)
+    return torch.stack(features, dim=1).cpu()

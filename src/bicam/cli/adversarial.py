@@ -41,11 +41,13 @@ def attack(
     output: Annotated[
         Path, Option("--output", "-o", help="A folder for the images and figures.")
     ] = Path(),
-    kind: Annotated[str, Option("--attack", help="pgd, cw or mi-fgsm.")] = "pgd",
+    kind: Annotated[str, Option("--attack", help="pgd, cw, mi-fgsm, fgsm or adaptive.")] = "pgd",
     budget: Annotated[
-        int, Option(min=1, max=255, help="The most that pgd and mi-fgsm change a pixel, of 255.")
+        int, Option(min=1, max=255, help="The most that a pixel changes, of 255; not for cw.")
     ] = 8,
-    steps: Annotated[int | None, Option(min=1, help="[default: 10, and 50 for cw]")] = None,
+    steps: Annotated[
+        int | None, Option(min=1, help="[default: 10; 50 for cw and 30 for adaptive]")
+    ] = None,
     method: OneMethod = "bicam+",
     seed: Seed = 0,
     batch_size: BatchSize = None,
@@ -117,7 +119,10 @@ def fit(
     images: Photos,
     output: Annotated[Path, Option("--output", "-o", help="The detector's .safetensors file.")],
     photos: PhotoRange = None,
-    false_alarm_rate: Annotated[float, Option(help="The share of clean images to flag.")] = 0.05,
+    false_alarm_rate: Annotated[float, Option(help="The most to flag of harmless images.")] = 0.05,
+    seed: Annotated[
+        int | None, Option(min=0, help="Only to repeat a fit. [default: a new secret]")
+    ] = None,
     batch_size: BatchSize = None,
 ) -> int:
     """Calibrate a detector on a few hundred clean images."""
@@ -134,6 +139,7 @@ def fit(
             model,
             paths,
             false_alarm_rate=false_alarm_rate,
+            seed=seed,
             batch_size=batch_size,
             progress=progress,
             failures=failures,
@@ -142,8 +148,8 @@ def fit(
     say_model(model)
     say_skipped(skipped)
     say(
-        f"threshold {detector.threshold:.3f} for {false_alarm_rate:.1%} false alarms, from "
-        f"{len(paths) - len(failures)} images"
+        f"threshold {detector.threshold:.3f} for at most {false_alarm_rate:.1%} false alarms, "
+        f"from {len(paths) - len(failures)} images"
     )
     say(f"wrote {output}")
     return status_after(failures)
@@ -209,7 +215,7 @@ def benchmark(
         list[str] | None,
         Option(
             "--attack",
-            help="pgd, cw, mi-fgsm or adaptive, with any budget, as in pgd:2. Repeatable. "
+            help="pgd, cw, mi-fgsm, fgsm or adaptive, with any budget, as in pgd:2. Repeatable. "
             "[default: the first three]",
         ),
     ] = None,

@@ -30,9 +30,14 @@ def unstamp(text: str | bytes, kind: str, version: int, source: PathLike) -> dic
 
 
 def save_tensors(
-    path: PathLike, kind: str, version: int, tensors: Mapping[str, "Tensor"], fields: dict[str, Any]
+    path: PathLike,
+    kind: str,
+    version: int,
+    tensors: Mapping[str, "Tensor"],
+    fields: dict[str, Any],
+    private: bool = False,
 ) -> None:
-    """Written from where the tensors lie, with no copy of them."""
+    """Written from where the tensors lie, with no copy of them. `private` is for its owner only."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -44,10 +49,10 @@ def save_tensors(
         own[name] = tensor.clone() if memory in seen else tensor  # Shared memory is refused.
         seen.add(memory)
     with writing(path) as scratch, failing_as(f"cannot write {path}", SafetensorError):
-        scratch.touch()
-        usual = scratch.stat().st_mode
+        scratch.touch(0o600 if private else 0o666)
+        mode = scratch.stat().st_mode
         save_file(own, scratch, {"bicam": stamp(kind, version, fields)})
-        scratch.chmod(usual)  # The library lets only the owner read.
+        scratch.chmod(mode)  # The library lets only the owner read.
 
 
 def load_tensors(

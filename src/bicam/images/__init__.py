@@ -3,6 +3,7 @@
 from bicam.images.batches import Batch, Prepared, Progress, each_batch, prepare
 from bicam.images.geometry import Box, Geometry
 from bicam.images.inputs import Extras, Inputs, read_extras, rows_of
+from bicam.images.pipelines import as_bytes
 from bicam.images.preprocess import Preprocess
 from bicam.images.reading import Photo, find_images, read_photo, small_copy
 from bicam.images.sources import Entry, Images, class_names_of, list_images
@@ -21,6 +22,7 @@ __all__ = [
     "Preprocess",
     "Progress",
     "Views",
+    "as_bytes",
     "class_names_of",
     "each_batch",
     "find_images",

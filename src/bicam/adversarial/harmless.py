@@ -1,0 +1,47 @@
+"""Changes that photos meet every day, and that a detector must let through."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageFilter
+from torch import Tensor
+
+from bicam.adversarial.attacking import as_image
+from bicam.images import Inputs, as_bytes
+
+CLEAN, NOISE, JPEG, BLUR = HARMLESS = ("clean", "noise", "jpeg", "blur")
+NOISE_BUDGET, JPEG_QUALITY, BLUR_PIXELS = 8, 75, 1.0
+
+
+def changed(kind: str, pixels: Tensor, seed: int) -> Tensor:
+    """One image's `[channels, H, W]` bytes after one of the `HARMLESS` changes."""
+    if kind == CLEAN:
+        return pixels
+    if kind == NOISE:
+        noise = np.random.default_rng(seed).integers(-NOISE_BUDGET, NOISE_BUDGET + 1, pixels.shape)
+        return (pixels + torch.from_numpy(noise)).clamp(0, 255).byte()
+    change = _through_jpeg if kind == JPEG else _blurred
+    pictures = [pixels] if len(pixels) == 3 else pixels.split(1)
+    return torch.cat([as_bytes(change(as_image(picture))) for picture in pictures])
+
+
+def changed_inputs(kind: str, inputs: Inputs, seeds: Sequence[int]) -> Inputs:
+    """The same for model input. An image's lowest and highest values stand for black and white."""
+    found = []
+    for image, seed in zip(inputs.pixels.float().cpu(), seeds, strict=True):
+        level = (image.max() - image.min()).clamp(min=1e-20) / 255
+        pixels = ((image - image.min()) / level).round().byte()
+        found.append(image + level * (changed(kind, pixels, seed).float() - pixels))
+    return inputs.showing(torch.stack(found))
+
+
+def _through_jpeg(image: Image.Image) -> Image.Image:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=JPEG_QUALITY)
+    return Image.open(buffer)
+
+
+def _blurred(image: Image.Image) -> Image.Image:
+    return image.filter(ImageFilter.GaussianBlur(BLUR_PIXELS))
