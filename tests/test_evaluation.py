@@ -174,7 +174,13 @@ def test_evaluate_equals_the_functions_and_pairs_the_methods(model, folders):
     assert (records["agcam"]["difference"], records["agcam"]["difference_margin"]) == pytest.approx(
         interval(theirs - ours), abs=1e-5
     )
-    assert result.mean("centre", "random_all") == pytest.approx(1)
+    for part in ("head", "all"):
+        real, random = (
+            bicam.explain(each, paths, target=target, method="agcam").values.flatten(1)
+            for each in (model, bicam.randomised(model, part))
+        )
+        alike = [stats.spearmanr(a, b).statistic for a, b in zip(real, random, strict=True)]
+        assert result.mean("agcam", f"random_{part}") == pytest.approx(np.mean(alike), abs=1e-3)
 
 
 @pytest.mark.parametrize("lead", [0, 40])

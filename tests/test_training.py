@@ -1,4 +1,5 @@
 import math
+import shutil
 from itertools import product
 
 import numpy as np
@@ -45,9 +46,7 @@ def backbone(**options):
         lambda: zoo.hf("Swin"),
     ],
 )
-def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
-    build, finetune, colours, tmp_path
-):
+def test_a_trained_head_opens_with_load_and_has_learnt(build, finetune, colours, tmp_path):
     model = bicam.load(
         zoo.lively(build()),
         preprocess=bicam.Preprocess((64, 64)) if "Swin" in type(build()).__name__ else SQUARE,
@@ -68,6 +67,19 @@ def test_a_trained_head_opens_with_load_and_has_the_reported_accuracy(
         16,
         before,
     )
+
+
+def test_the_reported_accuracy_is_the_saved_models_on_the_held_out_photos(colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data" / "train").parent
+    shutil.copytree(colours, data / "val")
+    for path in sorted(data.glob("val/red/*"))[:12]:  # So that it differs from training's.
+        path.rename(data / "val/blue" / path.name)
+    report = bicam.train("head", backbone(), data, tmp_path / "model")
+    paths = sorted(data.glob("val/*/*"))
+    labels = bicam.explain(tmp_path / "model", paths).labels
+    right = [label == [path.parent.name] for label, path in zip(labels, paths, strict=True)]
+    assert 0.6 < report["accuracy"] == pytest.approx(np.mean(right))
+    assert report["accuracy"] < 0.9
 
 
 def test_a_broken_photo_is_left_out_and_an_unsavable_model_refused_at_once(folders, tmp_path):
