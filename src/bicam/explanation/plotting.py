@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matplotlib.figure import Figure
 
@@ -10,16 +9,12 @@ from bicam import palette
 from bicam.drawing import Panel, Passage, Row, Style, draw_maps
 from bicam.errors import BicamError
 from bicam.explanation.answer import times
-
-if TYPE_CHECKING:
-    from bicam.explanation.result import Explanation
+from bicam.explanation.numbers import Numbers
 
 LIMIT = 12
 
 
-def plot(
-    results: Sequence["Explanation"], limit: int = LIMIT, style: Style | None = None
-) -> Figure:
+def plot(results: Sequence[Numbers], limit: int = LIMIT, style: Style | None = None) -> Figure:
     first = results[0]
     if any(len(result) != len(first) for result in results):
         raise BicamError("explanations drawn side by side must be of the same images")
@@ -44,7 +39,7 @@ def plot(
     return draw_maps(rows, " ".join(notes), style=style)
 
 
-def _plot_answer(results: Sequence["Explanation"], limit: int, style: Style | None) -> Figure:
+def _plot_answer(results: Sequence[Numbers], limit: int, style: Style | None) -> Figure:
     """The words that the user chose or, of a whole answer, those that depend on the photo."""
     first, answer = results[0], results[0].answer
     assert answer is not None
@@ -68,7 +63,7 @@ def _plot_answer(results: Sequence["Explanation"], limit: int, style: Style | No
     return draw_maps(rows, note, style=style, passage=Passage(answer.question, pieces, key))
 
 
-def panels(result: "Explanation", limit: int = LIMIT, named: bool = False) -> list[Panel]:
+def panels(result: Numbers, limit: int = LIMIT, named: bool = False) -> list[Panel]:
     """A panel for each class of one image's explanation."""
     count = result.values.shape[1]
     shown = list(range(min(count, limit)))
@@ -77,7 +72,7 @@ def panels(result: "Explanation", limit: int = LIMIT, named: bool = False) -> li
     return [panel(result, index, named) for index in shown]
 
 
-def panel(result: "Explanation", index: int, named: bool = False) -> Panel:
+def panel(result: Numbers, index: int, named: bool = False) -> Panel:
     """One map of one image's explanation."""
     column, values = int(result.classes[0, index]), result.values[0, index]
     labels = result.readout.labels
