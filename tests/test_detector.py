@@ -14,8 +14,10 @@ from zoo import assert_same
 
 import bicam
 from bicam.adversarial.calibration import fewest_images, threshold_of
-from bicam.adversarial.harmless import HARMLESS, changed
+from bicam.adversarial.harmless import HARMLESS, changed, changed_inputs
+from bicam.adversarial.instability import instability
 from bicam.adversarial.views import View, draw_views
+from bicam.images import Inputs
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,25 @@ def test_the_threshold_allows_for_sampling_error_and_for_the_worst_kind(count, r
 @given(st.floats(1e-3, 0.99))
 def test_the_fewest_images_are_enough_for_a_threshold(rate):
     assert 0 <= threshold_of(torch.linspace(0, 1, fewest_images(rate))[:, None], rate) <= 1
+
+
+@pytest.mark.parametrize("kind", HARMLESS)
+def test_the_changes_in_fitting_are_those_of_the_photos_bytes_however_dim_it_is(kind):
+    steps = bicam.Preprocess((32, 48))
+    pixels = steps.pixels(noise_photo())[0] // 10 + 100
+    found = changed_inputs(kind, Inputs(steps.normalise(pixels)[None]), steps, [3])
+    assert_same(found.pixels[0], steps.normalise(changed(kind, pixels, 3)))
+
+
+@pytest.mark.parametrize("mask", [-1e4, -math.inf, torch.finfo().min])
+def test_a_masked_class_does_not_swamp_the_distance(mask):
+    model, inputs = zoo.small_model(), Inputs(zoo.build(images=8)[1])
+    model.module.head.bias.data[0] = mask
+    masked = instability(model, inputs, draw_views(0))
+    with model.module.register_forward_hook(lambda *call: call[2][:, 1:]):
+        without = instability(bicam.load(model.module), inputs, draw_views(0))
+    assert_same(masked[:, 1], without[:, 1])
+    assert (masked[:, 0] - without[:, 0]).abs().max() < 1
 
 
 def plain_view(image, view):
@@ -151,6 +172,12 @@ def test_an_output_of_nan_is_not_let_through(detector, photo):
 def test_poor_calibration_images_are_an_error(count, message, model, photo):
     with pytest.raises(bicam.BicamError, match=message):
         bicam.Detector.fit(model, [photo] * count)
+
+
+def test_unreadable_images_are_named_when_too_few_are_left(model, photo, tmp_path):
+    (broken := tmp_path / "broken.png").touch()
+    with pytest.raises(bicam.BicamError, match=r"not 1; 39 failed, first .*broken\.png"):
+        bicam.Detector.fit(model, [photo] + [broken] * 39, failures=[])
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from zoo import assert_same
 
 import bicam
@@ -43,6 +45,17 @@ def test_a_detector_keeps_its_scores_also_when_saved_again(tmp_path):
         detector = bicam.Detector.load(path, V1 / "model")
         assert detector.threshold == EXPECTED["threshold"]
         assert_same(detector.score(PHOTOS), EXPECTED["detector"], 1e-2)
+
+
+def test_a_detector_keeps_its_scores_on_a_model_that_ends_in_a_log_softmax():
+    detector = bicam.Detector.load(V1 / "detector.safetensors", V1 / "model")
+    net = detector.model.module
+    head = torch.nn.Linear(net.head.in_features, 5, bias=False)
+    head.weight.data = torch.arange(head.weight.numel()).sin().view(5, -1)
+    net.head = torch.nn.Sequential(head, torch.nn.LogSoftmax(1))
+    model = bicam.load(net, preprocess=detector.model.preprocess, labels=[*"abcde"])
+    released = [-1.2703, -0.8591, -0.4284, 0.2201, -1.2457, -1.5050]
+    assert_same(replace(detector, model=model).score(PHOTOS), released, 1e-2)
 
 
 def test_a_scan():

@@ -140,7 +140,8 @@ def perturb(
         elif kind == "cw":
             found = attacks.carlini_wagner(classify, clean, truth, steps)
         else:
-            found = adaptive(classify, clean, truth, budget, steps, model.task)
+            task = model.infer(inputs.showing(normalise(clean))[:1]).readout.task
+            found = adaptive(classify, clean, truth, budget, steps, task)
     return (found.detach() * 255).round().byte().cpu()
 
 

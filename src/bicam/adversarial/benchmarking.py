@@ -6,13 +6,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, final
-
-import numpy as np
+from typing import TYPE_CHECKING, final
 
 from bicam.adversarial.attacking import KINDS
 from bicam.adversarial.detector import Detector
 from bicam.adversarial.harmless import CLEAN, HARMLESS, NOISE
+from bicam.adversarial.tables import (
+    ByVersion,
+    Rankings,
+    Row,
+    Rows,
+    flagged_table,
+    paper_table,
+    rankings_of,
+    score_table,
+)
 from bicam.adversarial.trials import VERSION, Screenings, Trial, Trials, split_attack
 from bicam.datasets import ClassMap, match_classes, open_dataset
 from bicam.errors import BicamError, check_choice, check_count, failing_as
@@ -32,21 +40,16 @@ from bicam.runs import (
     shard_paths,
     storable,
 )
-from bicam.statistics import Ranking
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Row = dict[str, Any]
-Rows = list[Row]
 
 
 @final
 @dataclass(frozen=True)
 class Benchmark:
     tables: dict[str, Rows]
-    rankings: dict[str, dict[str, Ranking]]
-    """Per attack and score."""
+    rankings: Rankings
     failed: list[str]
     reused: int
     """How many rows the folder held already, of the `total`: one per version of a photo."""
@@ -67,6 +70,48 @@ class Benchmark:
                 for attack, scores in self.rankings.items()
             ]
         )
+
+
+@dataclass
+class _Runs:
+    """A benchmark's two runs: the photos' versions in `folder`, and their scores inside it."""
+
+    folder: PathLike
+    job: Trials
+    truths: dict[Path, tuple[int, ...]]
+    progress: Callable[[int, int], None] | None
+
+    def __post_init__(self) -> None:
+        model = self.job.model
+        self.paths = {storable(str(path)): path for path in self.truths}
+        self.settings = {"trials": VERSION, **identify(model).fields}
+        self.settings |= {"task": model.task, "seed": self.job.seed}
+        self.outcomes: list[Outcome] = []
+
+    def make(self, versions: Sequence[str], photos: Sequence[str]) -> ByVersion:
+        trials = [self._trial(version, photo) for version in versions for photo in photos]
+        facts = {"job": "attack", **method_facts("bicam", {})}
+        return self._run(self.folder, self.job, trials, facts)
+
+    def screen(self, detector: Detector, clean: Rows, successes: ByVersion) -> ByVersion:
+        job = Screenings(self.job.model, detector, self.job.seed, self.job.batch_size)
+        trials = [self._trial(version, row["path"]) for version in HARMLESS for row in clean]
+        with _as_files(self.folder, [row for rows in successes.values() for row in rows]) as files:
+            trials += [self._trial(row["version"], row["path"], file) for row, file in files]
+            facts = {"job": "screen", "detector": detector.digest()}
+            return self._run(Path(self.folder, "detector"), job, trials, facts)
+
+    def _trial(self, version: str, photo: str, attacked: Path | None = None) -> Trial:
+        path = self.paths[photo]
+        return Trial(version, path, self.truths[path], attacked)
+
+    def _run(self, folder: PathLike, job: Job, trials: list[Trial], facts: Row) -> ByVersion:
+        tasks = [trial.task() for trial in trials]
+        self.outcomes.append(run(folder, job, tasks, self.settings | facts, progress=self.progress))
+        found: ByVersion = defaultdict(list)
+        for row in rows_of(folder, tasks, [name for name in job.schema.names if name != "png"]):
+            found[row["version"]].append(row)
+        return found
 
 
 def benchmark(
@@ -106,73 +151,38 @@ def benchmark(
         sorted({data.names[c] for s in samples for c in s.classes}), labels, class_map, data.names
     )
     truths = {s.path: tuple(matched[data.names[c]] for c in s.classes) for s in samples}
-    paths = {storable(str(path)): path for path in truths}
-    size = batch_size or loaded.batch_size(blank, 2)
-    settings = {"trials": VERSION, **identify(loaded).fields, "task": loaded.task, "seed": seed}
-    outcomes: list[Outcome] = []
+    job = Trials(loaded, len(labels.names), seed, batch_size or loaded.batch_size(blank, 2))
+    runs = _Runs(output, job, truths, progress)
 
-    def results(folder: PathLike, job: Job, trials: list[Trial], facts: Row) -> dict[str, Rows]:
-        tasks = [trial.task() for trial in trials]
-        outcomes.append(run(folder, job, tasks, settings | facts, progress=progress))
-        found: dict[str, Rows] = defaultdict(list)
-        for row in rows_of(folder, tasks, [name for name in job.schema.names if name != "png"]):
-            found[row["version"]].append(row)
-        return found
-
-    def trial(version: str, name: str, attacked: Path | None = None) -> Trial:
-        return Trial(version, paths[name], truths[paths[name]], attacked)
-
-    def tried(versions: Sequence[str], names: Sequence[str]) -> dict[str, Rows]:
-        job = Trials(loaded, len(labels.names), seed, size)
-        trials = [trial(version, name) for version in versions for name in names]
-        return results(output, job, trials, {"job": "attack", **method_facts("bicam", {})})
-
-    harmless = tried([CLEAN, NOISE], [*paths])
-    before = {row["path"]: row["pnr"] for row in harmless[CLEAN]}
-    if not (victims := [row["path"] for row in harmless[CLEAN] if not row["wrong"]][:limit]):
+    harmless = runs.make([CLEAN, NOISE], [*runs.paths])
+    clean = harmless[CLEAN]
+    if not (victims := [row["path"] for row in clean if not row["wrong"]][:limit]):
         raise BicamError(f"none of the chosen photos of {dataset} is classified correctly")
-    attacked = tried(attacks, victims)
-    successes = {v: rows for v in attacks if (rows := [r for r in attacked[v] if r["wrong"]])}
-    scores = {v: _simple_scores(rows) for v, rows in ({CLEAN: harmless[CLEAN]} | successes).items()}
-    flagged = []
-    if detector:
-        trials = [trial(version, name) for version in HARMLESS for name in before]
-        job, facts = Screenings(loaded, detector, seed, size), {"detector": detector.digest()}
-        with _as_files(output, [row for rows in successes.values() for row in rows]) as files:
-            trials += [trial(row["version"], row["path"], file) for row, file in files]
-            screened = results(Path(output, "detector"), job, trials, {"job": "screen", **facts})
-        for version, rows in screened.items():
-            own = np.array([row["detector"] for row in rows])
-            share = float((own > detector.threshold).mean())
-            flagged.append({"images": version, "n": len(rows), "flagged": share})
-            if version in scores:
-                scores[version] = {"detector": own} | scores[version]
-    rankings = {
-        version: {name: _ranking(scores[CLEAN][name], own) for name, own in scores[version].items()}
-        for version in successes
-    }
+    attacked = runs.make(attacks, victims)
+    fooled = {attack: [row for row in attacked[attack] if row["wrong"]] for attack in attacks}
+    successes = {attack: rows for attack, rows in fooled.items() if rows}
+    screened = runs.screen(detector, clean, successes) if detector else {}
+
+    rankings = rankings_of(clean, successes, screened)
     tables = {
         "attacks": [
-            {"attack": v, "tried": len(victims), "succeeded": len(successes.get(v, []))}
-            for v in attacks
+            {"attack": attack, "tried": len(victims), "succeeded": len(rows)}
+            for attack, rows in fooled.items()
         ],
-        "change in PNR, which needs the clean copy": [
-            _paper_row(version, np.array([row["pnr"] - before[row["path"]] for row in rows]))
-            for version, rows in (successes | {NOISE: harmless[NOISE]}).items()
-        ],
-        "scores of one image": [
-            _score_row(version, name, ranking)
-            for version, each in rankings.items()
-            for name, ranking in each.items()
-        ],
-        "flagged at the detector's threshold": flagged,
+        "change in PNR, which needs the clean copy": paper_table(
+            clean, successes | {NOISE: harmless[NOISE]}
+        ),
     }
+    if rankings:
+        tables["scores of one image"] = score_table(rankings)
+    if detector:
+        tables["flagged at the detector's threshold"] = flagged_table(screened, detector.threshold)
     return Benchmark(
-        {title: rows for title, rows in tables.items() if rows},
+        tables,
         rankings,
-        failed=sorted({error for outcome in outcomes for error in outcome.failed}),
-        reused=sum(outcome.reused for outcome in outcomes),
-        total=sum(outcome.total for outcome in outcomes),
+        failed=sorted({error for outcome in runs.outcomes for error in outcome.failed}),
+        reused=sum(outcome.reused for outcome in runs.outcomes),
+        total=sum(outcome.total for outcome in runs.outcomes),
         skipped=outside(output, data.skipped),
     )
 
@@ -187,40 +197,3 @@ def _as_files(run_folder: PathLike, rows: Rows) -> Iterator[list[tuple[Row, Path
                 if file := files.get(stored["key"]):
                     file.write_bytes(stored["png"])
         yield list(zip(rows, files.values(), strict=True))
-
-
-def _ranking(clean: np.ndarray, changed: np.ndarray) -> Ranking:
-    return Ranking.of(np.append(clean, changed), np.arange(len(clean) + len(changed)) >= len(clean))
-
-
-def _simple_scores(rows: Rows) -> dict[str, np.ndarray]:
-    """Higher is taken as more suspicious, so an AUROC under 0.5 means that attacks lower it."""
-    columns = {"PNR": "pnr", "top probability": "confidence", "feature squeezing": "squeezing"}
-    return {name: np.array([row[column] for row in rows]) for name, column in columns.items()}
-
-
-def _score_row(version: str, score: str, ranking: Ranking) -> Row:
-    return {
-        "attack": version,
-        "score": score,
-        "attacked": int(ranking.hits[-1]),
-        "clean": int(ranking.false_alarms[-1]),
-        "auroc": ranking.auroc,
-        "aupr": ranking.average_precision,
-        "detected_at_5%": ranking.detection_rate(0.05),
-    }
-
-
-def _paper_row(version: str, change: np.ndarray) -> Row:
-    """A clean photo's change from itself is exactly zero."""
-    ranking = _ranking(np.zeros_like(change), change)
-    return {
-        "change": version,
-        "n": len(change),
-        "mean": float(change.mean()),
-        "std": float(change.std()),
-        "auroc": ranking.auroc,
-        "aupr": ranking.average_precision,
-        "youden_threshold": ranking.youden_threshold,
-        "auroc_of_magnitude": _ranking(np.zeros_like(change), np.abs(change)).auroc,
-    }

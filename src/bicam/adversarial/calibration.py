@@ -9,9 +9,9 @@ from torch import Tensor
 from bicam.errors import BicamError
 
 HANDICAPS = (0.75, 0.0)
-"""In deviations. A strong attack's distance stands out so far that it can give way a little."""
+"""Of the distance and the overturning, in deviations. The first has room to spare."""
 CONFIDENCE = 0.85
-"""That the true false-alarm rate is at most the stated one. `fewest_images` just allow it."""
+"""That the true false-alarm rate is at most the stated one."""
 
 
 class Scale(NamedTuple):
@@ -24,7 +24,10 @@ class Scale(NamedTuple):
     @classmethod
     def of(cls, clean: Tensor) -> "Scale":
         if (clean.std(0) < 1e-3).all():
-            raise BicamError("the calibration images are all alike: give varied ones")
+            raise BicamError(
+                "the calibration images are all alike to the model: give varied ones, and check "
+                "that its output depends on the image"
+            )
         scale = cls(clean.mean(0), clean.std(0).clamp(min=1e-3))
         return scale._replace(offset=float(scale.score(clean).mean()))
 
@@ -37,6 +40,7 @@ class Scale(NamedTuple):
 
 
 def fewest_images(false_alarm_rate: float) -> int:
+    """With these, even the highest score is too low with a chance of `exp(-2)`, or 0.135."""
     return max(20, math.ceil(2 / false_alarm_rate))
 
 

@@ -65,29 +65,33 @@ class Detector:
         check_positive("false_alarm_rate", false_alarm_rate)
         if false_alarm_rate >= 1:
             raise BicamError(f"false_alarm_rate must be below 1, not {false_alarm_rate}")
-        check_count("seed", seed := secrets.randbits(128) if seed is None else seed, least=0)
+        seed = secrets.randbits(128) if seed is None else seed
+        check_count("seed", seed, least=0)
 
         def check_enough(count: int) -> None:
             if count < (least := fewest_images(false_alarm_rate)):
+                unread = f"; {len(failures)} failed, first {failures[0]}" if failures else ""
                 raise BicamError(
                     f"too few calibration images: a false-alarm rate of {false_alarm_rate:g} "
-                    f"needs at least {least}, not {count}"
+                    f"needs at least {least}, not {count}{unread}"
                 )
 
-        check_enough(len(sources := list_images(clean_images)))
+        sources = list_images(clean_images)
+        check_enough(len(sources))
         loaded = load(model)
         extras = rows_of(read_extras(inputs, len(sources)), [0])
         fitted_on = identity.identify(
             loaded, Inputs(loaded.example(sources[0].image)[None], extras)
         )
         loaded = loaded.as_classifier(fitted_on.readout, "the detector")
-        if len(fitted_on.readout.names) == 1 and not fitted_on.readout.as_it_is:
-            raise BicamError("the detector watches which class comes first: give two or more")
+        if len(fitted_on.readout.names) == 1:
+            raise BicamError("the detector compares classes: give two prompts or more")
         views = draw_views(seed)
 
         def of_each_kind(batch: Batch) -> Tensor:
             """`[images, harmless kinds, features]`."""
-            copies = (changed_inputs(kind, batch.inputs, batch.numbers) for kind in HARMLESS)
+            steps = loaded.known_preprocess
+            copies = (changed_inputs(kind, batch.inputs, steps, batch.numbers) for kind in HARMLESS)
             return torch.stack([instability(loaded, copy, views) for copy in copies], dim=1)
 
         batches = loaded.each_batch(
@@ -98,7 +102,8 @@ class Detector:
             progress=progress,
             failures=failures,
         )
-        check_enough(len(rows := list(chain.from_iterable(batches))))
+        rows = list(chain.from_iterable(batches))
+        check_enough(len(rows))
         features = torch.stack(rows)
         scale = Scale.of(features[:, HARMLESS.index(CLEAN)])
         threshold = threshold_of(scale.score(features), false_alarm_rate)
@@ -106,7 +111,7 @@ class Detector:
 
     def scores_of(self, inputs: Inputs) -> Tensor:
         """For one batch of model input."""
-        if self.seed is None:
+        if self.seed is None:  # It was fitted in format 1.
             return self.scale.standardised(version1.instability(self.model, inputs)).mean(-1)
         return self.scale.score(instability(self.model, inputs, draw_views(self.seed)))
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 
 from bicam.adversarial.attacking import as_image
-from bicam.images import Inputs, as_bytes
+from bicam.images import Inputs, Preprocess, as_bytes
 
 CLEAN, NOISE, JPEG, BLUR = HARMLESS = ("clean", "noise", "jpeg", "blur")
 NOISE_BUDGET, JPEG_QUALITY, BLUR_PIXELS = 8, 75, 1.0
@@ -27,14 +27,24 @@ def changed(kind: str, pixels: Tensor, seed: int) -> Tensor:
     return torch.cat([as_bytes(change(as_image(picture))) for picture in pictures])
 
 
-def changed_inputs(kind: str, inputs: Inputs, seeds: Sequence[int]) -> Inputs:
-    """The same for model input. An image's lowest and highest values stand for black and white."""
+def changed_inputs(
+    kind: str, inputs: Inputs, preprocess: Preprocess | None, seeds: Sequence[int]
+) -> Inputs:
+    """The same for model input."""
     found = []
     for image, seed in zip(inputs.pixels.float().cpu(), seeds, strict=True):
-        level = (image.max() - image.min()).clamp(min=1e-20) / 255
-        pixels = ((image - image.min()) / level).round().byte()
+        black, white = _black_and_white(image, preprocess)
+        level = (white - black).clamp(min=1e-20) / 255
+        pixels = ((image - black) / level).round().clamp(0, 255).byte()
         found.append(image + level * (changed(kind, pixels, seed).float() - pixels))
     return inputs.showing(torch.stack(found))
+
+
+def _black_and_white(image: Tensor, preprocess: Preprocess | None) -> tuple[Tensor, Tensor]:
+    """As model input. Where the preprocessing is unknown, the image's extremes stand for them."""
+    if preprocess is None or len(preprocess.mean) != len(image):
+        return image.min(), image.max()
+    return preprocess.normalise(torch.zeros(1)), preprocess.normalise(torch.ones(1))
 
 
 def _through_jpeg(image: Image.Image) -> Image.Image:

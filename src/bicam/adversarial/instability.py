@@ -16,6 +16,14 @@ from bicam.errors import NotFiniteError
 from bicam.images import Inputs
 from bicam.models import SINGLE_LABEL, Model
 
+_MASKED = -1000.0
+
+
+def unmasked(logits: Tensor) -> Tensor:
+    """Classes that a model masks take the lowest real logit, or they would swamp the distance."""
+    lowest = logits.masked_fill(logits < _MASKED, torch.inf).amin(1, keepdim=True)
+    return logits.maximum(lowest)
+
 
 def logit_distance(a: Tensor, b: Tensor, task: str) -> Tensor:
     """The log of the squared distance, relative to the logits' size."""
@@ -34,9 +42,12 @@ def overturning(own: Tensor, viewed: Tensor) -> Tensor:
 def instability(model: Model, inputs: Inputs, views: Sequence[View]) -> Tensor:
     """`[images, 2]`: the distance to the views' mean logits, and the overturning."""
     pixels = inputs.pixels.to(model.device)
-    own, readout, *_ = model.infer(inputs.showing(pixels))
-    viewed = torch.stack([model.infer(inputs.showing(v.of(pixels))).columns for v in views]).mean(0)
+    if not pixels.isfinite().all():
+        raise NotFiniteError("the input holds NaN or infinity")
+    readings = [model.infer(inputs.showing(x)) for x in (pixels, *(v.of(pixels) for v in views))]
+    own, *others = (unmasked(reading.columns) for reading in readings)
+    viewed, task = torch.stack(others).mean(0), readings[0].readout.task
     if not (own.isfinite().all() and viewed.isfinite().all()):
         raise NotFiniteError(f"the output of {model.name} holds NaN or infinity")
-    features = logit_distance(own, viewed, readout.task), overturning(own, viewed)
+    features = logit_distance(own, viewed, task), overturning(own, viewed)
     return torch.stack(features, dim=1).cpu()

@@ -4,6 +4,7 @@ They measure how far the signed evidence and the logits move between the image a
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -34,6 +35,8 @@ def views(inputs: Tensor) -> list[Tensor]:
 
 def evidence_by_head(tracer: Tracer) -> Tensor:
     """The patches' total evidence for the first class in each head, `[images, layers x heads]`."""
+    # The output counts as the model returns it: a final softmax is not looked through.
+    tracer.structure = replace(tracer.structure, unsquashed=False)
     rows = tracer.structure.rows
     trace = tracer.cut(tempered(rows, TEMPERATURE), tracer.structure.last_share(WINDOW), RULES)
 

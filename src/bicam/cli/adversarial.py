@@ -46,7 +46,7 @@ def attack(
         int, Option(min=1, max=255, help="The most that a pixel changes, of 255; not for cw.")
     ] = 8,
     steps: Annotated[
-        int | None, Option(min=1, help="[default: 10; 50 for cw and 30 for adaptive]")
+        int | None, Option(min=1, help="Not for fgsm. [default: 10; 50 for cw, 30 for adaptive]")
     ] = None,
     method: OneMethod = "bicam+",
     seed: Seed = 0,
@@ -79,9 +79,9 @@ def attack(
             failures=failures,
         ):
             if not result.fooled:
+                knob = {"cw": "--steps", "fgsm": "--budget"}.get(kind, "--budget or --steps")
                 failures.append(
-                    f"{result.source}: {kind} did not change the prediction; raise --budget or "
-                    "--steps"
+                    f"{result.source}: {kind} did not change the prediction; raise {knob}"
                 )
                 continue
             image = unused_path(output, f"{Path(result.source or '').stem[:80]}-{kind}", ".png")

@@ -60,6 +60,11 @@ def load_tensors(
 ) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
     from safetensors import safe_open
 
-    with failing_as(f"cannot read the {kind} {path}"), safe_open(path, "pt") as file:
+    # Opened twice, as the library calls a file that it may not read a missing one.
+    with (
+        failing_as(f"cannot read the {kind} {path}"),
+        open(path, "rb"),
+        safe_open(path, "pt") as file,
+    ):
         fields = unstamp((file.metadata() or {}).get("bicam", "{}"), kind, version, path)
         return {name: file.get_tensor(name).clone() for name in file.keys()}, fields  # noqa: SIM118
