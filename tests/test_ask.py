@@ -233,7 +233,7 @@ def test_eager_attention_gives_the_same_map(family):
 
 def test_a_large_activations_halved_slopes_keep_the_map(monkeypatch):
     expected = ask(words=3).values
-    monkeypatch.setattr("bicam.tracing.tower._LARGE", 0)
+    monkeypatch.setattr("bicam.tracing.passes.tower._LARGE", 0)
     halved = ask(words=3).values
     assert_same(halved, expected, 2e-3)
     assert not torch.equal(halved, expected)

@@ -65,15 +65,15 @@ def test_the_terms_that_libragrad_is_tested_against_sum_to_the_logit():
 )
 def test_the_balanced_rules_are_complete_on_gated_and_quick_activations(family):
     from bicam.images import Inputs
-    from bicam.tracing import BALANCED, Flow, Plan, Steps, gradients, structure_of
+    from bicam.tracing import BALANCED, Flow, PassOptions, StepPass, gradients, structure_of
 
     module, inputs = zoo.build(family, images=1)
     model = bicam.load(module)
     with model.frozen() as modules:
         structure = structure_of(model, modules, Inputs(inputs))
-        watcher = Steps(structure, Plan(flow=Flow.VALUES, rules=BALANCED))
-        logit = watcher.run(lambda: model(inputs))[0, 2]
-    steps, first = [s for s in watcher.steps if s.bias is not None], watcher.layers[0].input
+        step_pass = StepPass(structure, PassOptions(flow=Flow.VALUES, rules=BALANCED))
+        logit = step_pass.run(lambda: model(inputs))[0, 2]
+    steps, first = [s for s in step_pass.steps if s.bias is not None], step_pass.layers[0].input
     of_first, *rest = gradients(logit, [first, *(step.output for step in steps)])
     total = (first * of_first).sum() + sum(
         (g @ s.bias).sum() for s, g in zip(steps, rest, strict=True)
@@ -153,7 +153,7 @@ def test_thorough_bicam_plus_matches_its_formula(family):
     [(F.layer_norm, (6,), 6), (F.rms_norm, (6,), 6), (F.group_norm, 2, 4)],
 )
 def test_a_share_of_a_spreads_gradient_mixes_the_held_and_the_true_one(function, size, channels):
-    from bicam.tracing.rules import Rules, rule_table
+    from bicam.tracing.rules.holding import Rules, rule_table
 
     x, seed = torch.randn(2, 3, 4, 6, generator=torch.Generator().manual_seed(0))
     x, weight = x.clone().requires_grad_(), torch.linspace(1, 2, channels)

@@ -16,7 +16,7 @@ from torch import nn
 import bicam
 from bicam.explanation import model_structure
 from bicam.images import Inputs
-from bicam.tracing import Pass, Plan
+from bicam.tracing import Pass, PassOptions
 
 TWO = {"depths": (1, 1), "num_heads": (2, 2)}
 
@@ -54,8 +54,8 @@ FAMILIES = {
 class Held(Pass):
     """Attention gives zeros, so that it mixes nothing, and each site's `V` is kept."""
 
-    def trace(self, site, attention):
-        self.note(site, attention)
+    def attend_at(self, site, attention):
+        self.keep_layer(site, attention)
         return torch.zeros_like(attention.output())
 
 
@@ -67,7 +67,7 @@ def test_a_change_in_one_corner_reaches_the_keys_that_lie_there(family):
     changed[..., 3:15, 34:46] += torch.randn(3, 12, 12)
     structure, values = model_structure(model, Inputs(image), "bicam"), []
     for pixels in (image, changed):
-        held = Held(structure, Plan(lambda attention: attention.values()))
+        held = Held(structure, PassOptions(lambda attention: attention.values()))
         with model.frozen():
             held.run(lambda pixels=pixels: model(pixels))
         values.append([layer.kept for layer in held.layers])

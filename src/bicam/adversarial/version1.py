@@ -38,18 +38,18 @@ def evidence_by_head(tracer: Tracer) -> Tensor:
     # The output counts as the model returns it: a final softmax is not looked through.
     tracer.structure = replace(tracer.structure, unsquashed=False)
     rows = tracer.structure.rows
-    trace = tracer.cut(tempered(rows, TEMPERATURE), tracer.structure.last_share(WINDOW), RULES)
+    result = tracer.run_cut(tempered(rows, TEMPERATURE), tracer.structure.last_share(WINDOW), RULES)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         totals = []
-        for layer, gradient in zip(trace.layers, gradients, strict=True):
+        for layer, gradient in zip(result.layers, gradients, strict=True):
             each = terms(layer, gradient, rows)
             if layer.site.windows == 1 and tracer.structure.pooling is not Pooling.MIXED:
                 each = each[..., layer.site.keys.placed]
-            totals.append(each.sum((2, 3)).unflatten(0, (len(trace.logits), -1)).sum(1))
+            totals.append(each.sum((2, 3)).unflatten(0, (len(result.logits), -1)).sum(1))
         return torch.cat(totals, dim=1)
 
-    return trace.maps(tracer.scores(trace.logits, RIVALS), read)[:, 0]
+    return result.maps(tracer.scores(result.logits, RIVALS), read)[:, 0]
 
 
 def instability(model: Model, inputs: Inputs) -> Tensor:

@@ -18,8 +18,7 @@ from torch import Tensor
 from bicam.asking.canvas import Canvas, covering
 from bicam.asking.chat import Chat, log_probabilities
 from bicam.errors import BicamError, check_positive, check_share
-from bicam.tracing import Flow, Plan, Rules, Site, Structure, TowerPass, gradients
-from bicam.tracing.tower import USE_SDPA
+from bicam.tracing import USE_SDPA, Flow, PassOptions, Rules, Site, Structure, TowerPass, gradients
 
 RIVALS = 50
 RULES = Rules(norms=True, gates=True)
@@ -54,8 +53,10 @@ class Evidence:
 
     def __init__(self, chat: Chat, tokens: Sequence[int], settings: Settings) -> None:
         structure = chat.tower.structure
-        plan = Plan(flow=Flow.CUT, sites=_between(structure, *settings.depths), rules=RULES)
-        traced = TowerPass(structure, plan)
+        options = PassOptions(
+            flow=Flow.CUT, sites=_between(structure, *settings.depths), rules=RULES
+        )
+        traced = TowerPass(structure, options)
         self.logits = traced.run(lambda: chat.logits(tokens))
         if not traced.language_calls:
             raise BicamError(

@@ -15,8 +15,7 @@ from bicam.explanation import Question, model_structure, traced
 from bicam.images import Inputs
 from bicam.methods import DEFAULT
 from bicam.models import Model
-from bicam.tracing import Grid, Plan, Site, Structure, Tracer
-from bicam.tracing.passes import first_tensor
+from bicam.tracing import Grid, PassOptions, Site, Structure, Tracer, first_tensor
 
 T = TypeVar("T")
 _MOST_CHANNELS = 192
@@ -71,7 +70,8 @@ def _attention_values(model: Model, inputs: Inputs) -> Tokens:
 
     def compute(tracer: Tracer) -> Tensor:
         site = _middle(tracer.structure)
-        (layer,) = tracer.trace(Plan(lambda attention: attention.values(), sites=[site])).layers
+        options = PassOptions(lambda attention: attention.values(), sites=[site])
+        (layer,) = tracer.run_general(options).layers
         return site.paint(layer.kept.permute(1, 3, 0, 2).flatten(0, 1))
 
     channels, tracer = traced(model, inputs, Question(), compute)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from bicam.errors import BicamError
-from bicam.tracing import Flow, Plan, Steps, Tracer
+from bicam.tracing import Flow, PassOptions, StepPass, Tracer
 
 Paint = Callable[[Tensor], Tensor]
 """One value per token, to `[images, rows, cols]`."""
@@ -22,18 +22,18 @@ def feature_maps(
     needs = f"{name} needs a last block whose attention starts with a linear layer on its tokens"
     sites = tracer.structure.sites
     blocks = [site for site in sites if not site.is_pool] or [*sites]
-    steps = Steps(tracer.structure, Plan(flow=Flow.FULL, sites=blocks[-1:]))
-    trace = tracer.run(steps)
+    steps = StepPass(tracer.structure, PassOptions(flow=Flow.FULL, sites=blocks[-1:]))
+    result = tracer.run(steps)
     step = next((step for step in steps.steps if step.in_attention), None)
     if step is None:
         raise BicamError(needs)
 
     def paint(values: Tensor) -> Tensor:
-        if (painted := steps.paint(step, values, trace.grid)) is None:
+        if (painted := steps.paint(step, values, result.grid)) is None:
             raise BicamError(needs)
         return painted
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         return combine(step.input.detach().float(), gradients[0].float(), paint)
 
-    return trace.maps(tracer.scores(trace.logits, rivals), read, at=[step.input])
+    return result.maps(tracer.scores(result.logits, rivals), read, at=[step.input])

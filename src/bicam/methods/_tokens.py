@@ -11,58 +11,58 @@ from torch import Tensor
 
 from bicam.errors import BicamError
 from bicam.methods.bicam import WINDOW, evidence
-from bicam.tracing import Plan, Trace, Tracer
+from bicam.tracing import PassOptions, PassResult, Tracer
 
 SCRATCH = 2.5
 """A token this many times as long as the median is the model's scratch space."""
 
 
 class Terms(NamedTuple):
-    """Both are `[images, classes, rows, cols]`, on the trace's grid."""
+    """Both are `[images, classes, rows, cols]`, on the result's grid."""
 
     attended: Tensor
     tokens: Tensor
-    trace: Trace
+    result: PassResult
 
 
-def _blocks(trace: Trace) -> Trace:
+def _blocks(result: PassResult) -> PassResult:
     """The layers whose result is their input's tokens, as a pool's is not."""
-    return Trace(trace.logits, [layer for layer in trace.layers if not layer.site.is_pool])
+    return PassResult(result.logits, [layer for layer in result.layers if not layer.site.is_pool])
 
 
-def both_terms(tracer: Tracer, plan: Plan, rivals: float, centring: float) -> Terms:
-    """The tokens' terms come from all the plan's sites, and the attention's from the window's."""
-    structure, trace = tracer.structure, tracer.trace(plan._replace(tokens=True))
-    window, blocks = structure.last_share(WINDOW), _blocks(trace)
+def both_terms(tracer: Tracer, options: PassOptions, rivals: float, centring: float) -> Terms:
+    """The tokens' terms come from all the chosen sites, and the attention's from the window's."""
+    structure, result = tracer.structure, tracer.run_general(options._replace(keeps_blocks=True))
+    window, blocks = structure.last_share(WINDOW), _blocks(result)
     if not blocks.layers:
         raise BicamError(f"{tracer.model.name} has only a pool, and no blocks with tokens to read")
-    upper = Trace(trace.logits, [layer for layer in trace.layers if layer.site in window])
+    upper = PassResult(result.logits, [layer for layer in result.layers if layer.site in window])
     results = [layer.result for layer in blocks.layers]
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         tokens = blocks.token_terms(results, gradients[: len(results)]) / len(results)
         attended = evidence(upper, gradients[len(results) :], structure.rows, centring)
-        terms = upper.grid.move(attended, trace.grid), blocks.grid.move(tokens, trace.grid)
+        terms = upper.grid.move(attended, result.grid), blocks.grid.move(tokens, result.grid)
         return torch.stack(terms, dim=1)
 
     at = results + [layer.output for layer in upper.layers]
-    both = trace.maps(tracer.scores(trace.logits, rivals), read, at)
-    return Terms(both[:, :, 0], both[:, :, 1], trace)
+    both = result.maps(tracer.scores(result.logits, rivals), read, at)
+    return Terms(both[:, :, 0], both[:, :, 1], result)
 
 
-def trust(trace: Trace) -> Tensor:
+def trust(result: PassResult) -> Tensor:
     """`min(1, SCRATCH / r)^2` per cell, where `r` is its tokens' greatest relative length.
 
     A model turns a few background patches into scratch space, whatever they show. Their terms are
     large in every layer, also before their length grows.
     """
     ratios = []
-    for layer in _blocks(trace).layers:
+    for layer in _blocks(result).layers:
         block = layer.site.block
         assert block is not None
         lengths = block.paint(layer.result.detach().float().norm(dim=block.channels))
         median = lengths.flatten(1).median(1).values[:, None, None]
         ratio, grid = lengths / median.clamp(min=1e-30), block.tokens.grid
-        covered = grid.move(torch.ones_like(ratio), trace.grid)
-        ratios.append((grid.move(ratio, trace.grid) / covered.clamp(min=1e-30)).cpu())
+        covered = grid.move(torch.ones_like(ratio), result.grid)
+        ratios.append((grid.move(ratio, result.grid) / covered.clamp(min=1e-30)).cpu())
     return (SCRATCH / torch.stack(ratios).amax(0).clamp(min=SCRATCH)).square()

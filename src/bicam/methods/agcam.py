@@ -9,22 +9,24 @@ from torch import Tensor
 
 from bicam.errors import check_share
 from bicam.methods._method import CLASS_TOKEN, Method
-from bicam.tracing import Flow, Plan, Tracer, weight_gradient
+from bicam.tracing import Flow, PassOptions, Tracer, weight_gradient
 
 
 def agcam(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     row = tracer.structure.class_token
-    trace = tracer.trace(Plan(lambda a: (a.scores(row).sigmoid(), a.value.detach()), Flow.FULL))
+    result = tracer.run_general(
+        PassOptions(lambda a: (a.scores(row).sigmoid(), a.value.detach()), Flow.FULL)
+    )
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         maps = []
-        for layer, gradient in zip(trace.layers, gradients, strict=True):
+        for layer, gradient in zip(result.layers, gradients, strict=True):
             gate, values = layer.kept
             pull = weight_gradient(gradient[:, :, row], values)
             maps.append(layer.site.paint((gate * pull.relu()).sum((1, 2))))
-        return trace.total(maps)
+        return result.total(maps)
 
-    return trace.maps(tracer.scores(trace.logits, rivals), read)
+    return result.maps(tracer.scores(result.logits, rivals), read)
 
 
 METHOD = Method("agcam", agcam, signed=False, poolings=CLASS_TOKEN, checks={"rivals": check_share})

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from bicam.methods._method import CLASS_TOKEN, Method, always
-from bicam.tracing import Plan, Tracer
+from bicam.tracing import PassOptions, Tracer
 
 
 def attention(tracer: Tracer) -> Tensor:
     row = tracer.structure.class_token
-    plan = Plan(lambda a: a.weights(row)[:, :, 0].mean(1), sites=tracer.structure.last(1))
-    (layer,) = tracer.trace(plan).layers
+    options = PassOptions(lambda a: a.weights(row)[:, :, 0].mean(1), sites=tracer.structure.last(1))
+    (layer,) = tracer.run_general(options).layers
     return layer.site.paint(layer.kept)
 
 

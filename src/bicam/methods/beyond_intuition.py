@@ -15,7 +15,16 @@ from torch import Tensor
 from bicam.errors import check_choice, check_count, check_share
 from bicam.methods._method import CLASS_TOKEN, Method
 from bicam.methods.rollout import roll_out
-from bicam.tracing import PLAIN, Attention, Flow, Plan, Site, Structure, Tracer, weight_gradient
+from bicam.tracing import (
+    HELD_LENGTHS,
+    Attention,
+    Flow,
+    PassOptions,
+    Site,
+    Structure,
+    Tracer,
+    weight_gradient,
+)
 
 
 def _from(structure: Structure, share: float) -> frozenset[Site]:
@@ -25,11 +34,13 @@ def _from(structure: Structure, share: float) -> frozenset[Site]:
 
 def _head_wise(tracer: Tracer, rivals: float) -> Tensor:
     sites = _from(tracer.structure, 1 / 3)
-    trace = tracer.trace(Plan(lambda a: (a.weights(), a.value.detach()), Flow.FULL, sites))
+    result = tracer.run_general(
+        PassOptions(lambda a: (a.weights(), a.value.detach()), Flow.FULL, sites)
+    )
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         mixings = []
-        for layer, gradient in zip(trace.layers, gradients, strict=True):
+        for layer, gradient in zip(result.layers, gradients, strict=True):
             weights, values = layer.kept
             pull = weight_gradient(weights.mT @ gradient.float(), values)
             importance = pull.abs().mean((2, 3), keepdim=True)
@@ -37,14 +48,16 @@ def _head_wise(tracer: Tracer, rivals: float) -> Tensor:
             mixings.append((weights * importance).sum(1))
         return roll_out(mixings, tracer.structure)
 
-    return trace.maps(tracer.scores(trace.logits, rivals), read)
+    return result.maps(tracer.scores(result.logits, rivals), read)
 
 
 def _token_wise(tracer: Tracer) -> Tensor:
     sites = _from(tracer.structure, 1 / 2)
-    plan = Plan(lambda a: (a.weights().mean(1), a.values()), sites=sites, tokens=True)
+    options = PassOptions(
+        lambda a: (a.weights().mean(1), a.values()), sites=sites, keeps_blocks=True
+    )
     mixings = []
-    for layer in tracer.trace(plan).layers:
+    for layer in tracer.run_general(options).layers:
         weights, values = layer.kept
         block, values = layer.site.block, values.transpose(1, 2).flatten(2)
         assert block is not None
@@ -59,11 +72,13 @@ def _token_wise(tracer: Tracer) -> Tensor:
 def _last_gradient(tracer: Tracer, scale: float, rivals: float) -> Tensor:
     """`g(A_last)[0]`. No attention lies above it, so cutting attention changes nothing."""
     structure = tracer.structure
-    trace = tracer.cut(Attention.values, structure.last(1), PLAIN, tracer.inputs.pixels * scale)
-    row = slice(1) if trace.narrow else structure.class_token  # The fast path starts at that row.
-    values = trace.layers[0].kept
-    scores = tracer.scores(trace.logits, rivals)
-    return trace.maps(scores, lambda g: weight_gradient(g[0][:, :, row], values)[:, :, 0])
+    result = tracer.run_cut(
+        Attention.values, structure.last(1), HELD_LENGTHS, tracer.inputs.pixels * scale
+    )
+    row = slice(1) if result.is_fast else structure.class_token  # The fast path starts at that row.
+    values = result.layers[0].kept
+    scores = tracer.scores(result.logits, rivals)
+    return result.maps(scores, lambda g: weight_gradient(g[0][:, :, row], values)[:, :, 0])
 
 
 def beyond_intuition(

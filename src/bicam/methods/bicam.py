@@ -18,13 +18,13 @@ from bicam.models import EMBEDDING
 from bicam.tracing import (
     ALL,
     BALANCED,
+    HELD_LENGTHS,
     HELD_NORMS,
-    PLAIN,
     Keep,
     Layer,
+    PassResult,
     Rules,
     Structure,
-    Trace,
     Tracer,
     weight_gradient,
 )
@@ -36,10 +36,10 @@ WINDOW = 2 / 3
 def rules_for(structure: Structure, balanced: bool = False) -> Rules:
     """Held norms share out an output's distance from zero, which for a value means nothing."""
     if structure.readout.has_values:
-        return PLAIN
+        return HELD_LENGTHS
     if balanced:
         return BALANCED
-    return PLAIN if structure.rows and structure.readout.task != EMBEDDING else HELD_NORMS
+    return HELD_LENGTHS if structure.rows and structure.readout.task != EMBEDDING else HELD_NORMS
 
 
 def tempered(rows: slice | None, temperature: float) -> Keep:
@@ -55,18 +55,18 @@ def terms(layer: Layer, gradient: Tensor, rows: slice | None) -> Tensor:
 
 
 def evidence(
-    trace: Trace, gradients: Sequence[Tensor], rows: slice | None, centring: float = 0.0
+    result: PassResult, gradients: Sequence[Tensor], rows: slice | None, centring: float = 0.0
 ) -> Tensor:
     """The formula's sum. `centring` takes that share of each query's mean off its terms."""
     maps = []
-    for layer, gradient in zip(trace.layers, gradients, strict=True):
+    for layer, gradient in zip(result.layers, gradients, strict=True):
         each = terms(layer, gradient, rows)
         if centring:
             shares = layer.kept[0]
             shares = shares if layer.site.is_softmax else F.normalize(shares, p=1, dim=-1)
             each = each.addcmul_(shares, each.sum(-1, keepdim=True), value=-centring)
         maps.append(layer.site.paint(each.sum((-3, -2))))
-    return trace.total(maps)
+    return result.total(maps)
 
 
 def bicam(tracer: Tracer, *, layers: int | None = None, temperature: float = 2.0) -> Tensor:
@@ -74,8 +74,8 @@ def bicam(tracer: Tracer, *, layers: int | None = None, temperature: float = 2.0
     if layers is not None and layers > structure.depth:
         raise BicamError(f"layers is {layers}, but the model has {structure.depth}")
     sites = structure.last(layers) if layers else structure.last_share(WINDOW)
-    trace = tracer.cut(tempered(rows, temperature), sites, rules_for(structure))
-    return trace.linear_maps(tracer.scores(trace.logits), lambda g: evidence(trace, g, rows))
+    result = tracer.run_cut(tempered(rows, temperature), sites, rules_for(structure))
+    return result.linear_maps(tracer.scores(result.logits), lambda g: evidence(result, g, rows))
 
 
 METHOD = Method(

@@ -22,7 +22,7 @@ from bicam.methods._method import Cost, Method
 from bicam.methods._pixels import blurred, fine_grid, hides_evidence, pixel_terms
 from bicam.methods._tokens import both_terms, trust
 from bicam.methods.bicam import WINDOW, evidence, rules_for, tempered
-from bicam.tracing import Flow, Plan, Pooling, Rules, Structure, Tracer
+from bicam.tracing import Flow, PassOptions, Pooling, Rules, Structure, Tracer
 
 RIVALS = 0.7
 DIRECT, DIRECT_SPREAD = 2.0, 0.4
@@ -62,9 +62,9 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
     rules = rules._replace(through_spread=THROUGH_SPREAD, through_weights=THROUGH_WEIGHTS)
     if not structure.rows and structure.pooling is not Pooling.ATTENTION:
         rules = rules._replace(through_gates=POOLED_GATES, through_values=POOLED_VALUES)
-    plan = Plan(tempered(structure.rows, tuning.temperature), Flow.FULL, sites, rules)
-    attended, tokens, trace = both_terms(tracer, plan, rivals, tuning.centring)
-    weights = trust(trace)[:, None].to(tokens.device)
+    options = PassOptions(tempered(structure.rows, tuning.temperature), Flow.FULL, sites, rules)
+    attended, tokens, result = both_terms(tracer, options, rivals, tuning.centring)
+    weights = trust(result)[:, None].to(tokens.device)
     attended, tokens = attended * weights, tokens * weights
     limit = tokens.abs().flatten(2).quantile(CLIP, dim=2)[..., None, None]
     tokens = tokens.clamp(-limit, limit)
@@ -76,7 +76,7 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
 def _direct(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
     structure, rules = tracer.structure, rules._replace(through_spread=DIRECT_SPREAD)
     keep, sites = tempered(structure.rows, tuning.temperature), structure.last_share(WINDOW)
-    terms = both_terms(tracer, Plan(keep, Flow.CUT, sites, rules), rivals, tuning.centring)
+    terms = both_terms(tracer, PassOptions(keep, Flow.CUT, sites, rules), rivals, tuning.centring)
     return terms.attended + DIRECT * terms.tokens
 
 
@@ -96,14 +96,14 @@ def _fine(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor
     structure, pixels = tracer.structure, tracer.inputs.pixels.clone().requires_grad_()
     grid = tracer.own_grid = fine_grid(pixels.shape[2:])
     keep, sites = tempered(structure.rows, tuning.temperature), structure.last_share(WINDOW)
-    trace = tracer.trace(Plan(keep, Flow.VALUES, sites, rules), pixels)
+    result = tracer.run_general(PassOptions(keep, Flow.VALUES, sites, rules), pixels)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
-        attended = evidence(trace, gradients[1:], structure.rows, tuning.centring)
-        return blurred(pixel_terms(pixels, gradients[0], grid) + trace.grid.move(attended, grid))
+        attended = evidence(result, gradients[1:], structure.rows, tuning.centring)
+        return blurred(pixel_terms(pixels, gradients[0], grid) + result.grid.move(attended, grid))
 
-    at = [pixels] + [layer.output for layer in trace.layers]
-    return trace.maps(tracer.scores(trace.logits, rivals), read, at)
+    at = [pixels] + [layer.output for layer in result.layers]
+    return result.maps(tracer.scores(result.logits, rivals), read, at)
 
 
 def _usual(structure: Structure, thorough: bool) -> Tuning:
@@ -141,9 +141,9 @@ def bicam_plus(
         return _fine(tracer, rules, rivals, tuning)
     if _suits_direct(structure) if direct is None else direct:
         return _smoothed(_direct(tracer, rules, rivals, tuning), tuning.smoothing)
-    trace = tracer.cut(tempered(rows, tuning.temperature), structure.last_share(WINDOW), rules)
-    maps = trace.linear_maps(
-        tracer.scores(trace.logits, rivals), lambda g: evidence(trace, g, rows, tuning.centring)
+    result = tracer.run_cut(tempered(rows, tuning.temperature), structure.last_share(WINDOW), rules)
+    maps = result.linear_maps(
+        tracer.scores(result.logits, rivals), lambda g: evidence(result, g, rows, tuning.centring)
     )
     return _smoothed(maps, tuning.smoothing)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bicam.errors import BicamError
 from bicam.methods._method import CLASS_TOKEN, Method, always
-from bicam.tracing import Plan, Tracer
+from bicam.tracing import PassOptions, Tracer
 
 MAX_PATCHES = 576
 _UNIT = 2**28  # SciPy's solver takes 32-bit integers, and no flow exceeds 1.
@@ -42,7 +42,7 @@ def flow(tracer: Tracer) -> Tensor:
         raise BicamError(
             f"flow takes at most {MAX_PATCHES} patches, not {len(patches)}: use rollout"
         )
-    layers = tracer.trace(Plan(lambda attention: attention.weights().mean(1))).layers
+    layers = tracer.run_general(PassOptions(lambda attention: attention.weights().mean(1))).layers
     mixings = torch.stack([layer.kept for layer in layers], dim=1).cpu().numpy()
     capacities = (mixings + np.eye(mixings.shape[-1])) / 2
     flows = np.stack([maximum_flows(image, source, patches) for image in capacities])

@@ -13,30 +13,39 @@ from torch import Tensor
 
 from bicam.errors import check_share
 from bicam.methods._method import CLASS_TOKEN, Method
-from bicam.tracing import Attention, Flow, Layer, Plan, Pooling, Trace, Tracer, weight_gradient
+from bicam.tracing import (
+    Attention,
+    Flow,
+    Layer,
+    PassOptions,
+    PassResult,
+    Pooling,
+    Tracer,
+    weight_gradient,
+)
 
 
 def _positive_gradients(
     tracer: Tracer, logits: Tensor, layers: list[Layer], rivals: float
 ) -> Tensor:
-    trace = Trace(logits, layers)
+    result = PassResult(logits, layers)
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
         pulls = (weight_gradient(g, layer.kept) for g, layer in zip(gradients, layers, strict=True))
         pairs = zip(layers, pulls, strict=True)
-        return trace.total(layer.site.paint(pull.relu_().mean((1, 2))) for layer, pull in pairs)
+        return result.total(layer.site.paint(pull.relu_().mean((1, 2))) for layer, pull in pairs)
 
-    return trace.maps(tracer.scores(logits, rivals), read)
+    return result.maps(tracer.scores(logits, rivals), read)
 
 
 def _pooling_each_layer(tracer: Tracer, rivals: float) -> Tensor:
     blocks = [site for site in tracer.structure.sites if not site.is_pool]
     if not blocks:
-        trace = tracer.trace(Plan(Attention.values, Flow.CUT))
-        return _positive_gradients(tracer, trace.logits, trace.layers, rivals)
+        result = tracer.run_general(PassOptions(Attention.values, Flow.CUT))
+        return _positive_gradients(tracer, result.logits, result.layers, rivals)
     maps = []
-    for layer in tracer.trace(Plan(sites=blocks, tokens=True)).layers:
-        pooled = tracer.head(layer.result, Attention.values)
+    for layer in tracer.run_general(PassOptions(sites=blocks, keeps_blocks=True)).layers:
+        pooled = tracer.run_head(layer.result, Attention.values)
         maps.append(_positive_gradients(tracer, pooled.logits, pooled.layers, rivals))
     return torch.stack(maps).sum(0)
 
@@ -44,14 +53,14 @@ def _pooling_each_layer(tracer: Tracer, rivals: float) -> Tensor:
 def legrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     if tracer.structure.pooling is Pooling.ATTENTION:
         return _pooling_each_layer(tracer, rivals)
-    trace = tracer.trace(Plan(Attention.values, Flow.CUT, tokens=True))
+    result = tracer.run_general(PassOptions(Attention.values, Flow.CUT, keeps_blocks=True))
 
     def own_map(layer: Layer) -> Tensor:
         assert layer.site.block is not None
-        logits = tracer.head(layer.site.block.averaged(layer.result), Attention.values).logits
+        logits = tracer.run_head(layer.site.block.averaged(layer.result), Attention.values).logits
         return _positive_gradients(tracer, logits, [layer], rivals)
 
-    return trace.total(map(own_map, trace.layers))
+    return result.total(map(own_map, result.layers))
 
 
 METHOD = Method(

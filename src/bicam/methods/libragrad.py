@@ -9,26 +9,26 @@ from torch import Tensor
 
 from bicam.errors import BicamError, check_share
 from bicam.methods._method import Method, always
-from bicam.tracing import BALANCED, Flow, Plan, Steps, Tracer
+from bicam.tracing import BALANCED, Flow, PassOptions, StepPass, Tracer
 
 
 def libragrad(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     if tracer.structure.convolutions:
         raise BicamError("libragrad is not defined for a model with convolutions among its blocks")
-    watcher = Steps(tracer.structure, Plan(flow=Flow.VALUES, rules=BALANCED))
-    trace = tracer.run(watcher)
-    inputs = [layer.input for layer in trace.layers]
-    biased = [(step, step.bias) for step in watcher.steps if step.bias is not None]
+    step_pass = StepPass(tracer.structure, PassOptions(flow=Flow.VALUES, rules=BALANCED))
+    result = tracer.run(step_pass)
+    inputs = [layer.input for layer in result.layers]
+    biased = [(step, step.bias) for step in step_pass.steps if step.bias is not None]
 
     def read(gradients: Sequence[Tensor]) -> Tensor:
-        total = trace.token_terms(inputs, gradients[: len(inputs)])
+        total = result.token_terms(inputs, gradients[: len(inputs)])
         for (step, bias), gradient in zip(biased, gradients[len(inputs) :], strict=True):
-            term = watcher.paint(step, gradient.float() @ bias.float(), trace.grid)
+            term = step_pass.paint(step, gradient.float() @ bias.float(), result.grid)
             total = total if term is None else total + term
         return total
 
     at = inputs + [step.output for step, _ in biased]
-    return trace.maps(tracer.scores(trace.logits, rivals), read, at)
+    return result.maps(tracer.scores(result.logits, rivals), read, at)
 
 
 METHOD = Method(

@@ -9,17 +9,17 @@ from torch import Tensor
 from bicam.errors import check_share
 from bicam.methods._method import CLASS_TOKEN, Method, always
 from bicam.methods.rollout import roll_out
-from bicam.tracing import Relevance, Tracer, gradients
+from bicam.tracing import LrpPass, Tracer, gradients
 
 
 def lrp(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
-    relevance = Relevance(tracer.structure, tracer.modules)
-    trace = tracer.run(relevance)
-    weights, maps = [layer.output for layer in trace.layers], []
-    for score in tracer.scores(trace.logits, rivals).unbind(1):
+    relevance = LrpPass(tracer.structure, tracer.modules)
+    result = tracer.run(relevance)
+    weights, maps = [layer.output for layer in result.layers], []
+    for score in tracer.scores(result.logits, rivals).unbind(1):
         pairs = zip(gradients(score.sum(), weights), relevance.relevances(score), strict=True)
         row = roll_out([(g.float() * r).relu_().mean(1) for g, r in pairs], tracer.structure)
-        maps.append(trace.layers[0].site.paint(row))
+        maps.append(result.layers[0].site.paint(row))
     return torch.stack(maps, dim=1)
 
 

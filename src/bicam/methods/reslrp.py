@@ -8,15 +8,15 @@ from torch import Tensor
 from bicam.errors import check_share
 from bicam.methods._method import Method, always
 from bicam.methods._pixels import on_grid
-from bicam.tracing import Residuals, Tracer
+from bicam.tracing import ResLrpPass, Tracer
 
 
 def reslrp(tracer: Tracer, *, rivals: float = 0.0) -> Tensor:
     pixels = tracer.inputs.pixels.clone().requires_grad_()
-    trace = tracer.run(Residuals(tracer.structure), lambda: tracer.forward(pixels))
+    result = tracer.run(ResLrpPass(tracer.structure), lambda: tracer.forward(pixels))
     values = pixels.detach().float()
-    scores = tracer.scores(trace.logits, rivals)
-    return trace.maps(scores, lambda g: on_grid(values * g[0], trace.grid), at=[pixels])
+    scores = tracer.scores(result.logits, rivals)
+    return result.maps(scores, lambda g: on_grid(values * g[0], result.grid), at=[pixels])
 
 
 METHOD = Method(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bicam.methods._method import CLASS_TOKEN, Method, always
-from bicam.tracing import Plan, Structure, Tracer
+from bicam.tracing import PassOptions, Structure, Tracer
 
 
 def roll_out(mixings: Sequence[Tensor], structure: Structure) -> Tensor:
@@ -22,7 +22,7 @@ def roll_out(mixings: Sequence[Tensor], structure: Structure) -> Tensor:
 
 
 def rollout(tracer: Tracer) -> Tensor:
-    layers = tracer.trace(Plan(lambda attention: attention.weights().mean(1))).layers
+    layers = tracer.run_general(PassOptions(lambda attention: attention.weights().mean(1))).layers
     row = roll_out([layer.kept for layer in layers], tracer.structure)
     return layers[0].site.paint(row) / 2 ** len(layers)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bicam.methods._method import Method, always
 from bicam.models.networks import TsCam
-from bicam.tracing import Pass, Plan, Tracer
+from bicam.tracing import Pass, PassOptions, Tracer
 
 
 def tscam(tracer: Tracer) -> Tensor:
@@ -20,9 +20,9 @@ def tscam(tracer: Tracer) -> Tensor:
         return class_maps[0].mean((2, 3))
 
     row = tracer.structure.class_token
-    plan = Plan(lambda a: a.weights(row)[:, :, 0].mean(1))
-    trace = tracer.run(Pass(tracer.structure, plan), classify)
-    attention = trace.total(layer.site.paint(layer.kept) for layer in trace.layers)
+    options = PassOptions(lambda a: a.weights(row)[:, :, 0].mean(1))
+    result = tracer.run(Pass(tracer.structure, options), classify)
+    attention = result.total(layer.site.paint(layer.kept) for layer in result.layers)
     return tracer.scores(class_maps[0]) * attention[:, None]
 
 

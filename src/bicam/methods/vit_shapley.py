@@ -15,7 +15,7 @@ from bicam.tracing import Tracer
 def vit_shapley(tracer: Tracer) -> Tensor:
     network, model = cast(VitShapley, tracer.model.module), tracer.model
     inputs = model.place(tracer.inputs.pixels)
-    tracer.settle(tracer.forward())
+    tracer.choose_classes(tracer.forward())
     full = tracer.structure.readout.probabilities(network.surrogate_logits(inputs))
     return tracer.scores(network.shapley_values(inputs, full)).unflatten(2, network.grid)
 

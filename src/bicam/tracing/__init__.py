@@ -1,47 +1,52 @@
 """The only code that looks inside a forward pass. docs/extending.md has a diagram."""
 
-from bicam.tracing.attention import ALL, Attention, Keep, weight_gradient
-from bicam.tracing.grids import Axis, Grid
-from bicam.tracing.hiding import Hiding
-from bicam.tracing.passes import Flow, Layer, Pass, Plan
-from bicam.tracing.probe import structure_of
-from bicam.tracing.recording import differentiable
-from bicam.tracing.relevance import Relevance
-from bicam.tracing.residuals import Residuals
-from bicam.tracing.rules import BALANCED, HELD_NORMS, PLAIN, Rules
-from bicam.tracing.steps import Steps
+from bicam.tracing.calls.attention import ALL, Attention, Keep, weight_gradient
+from bicam.tracing.functions import first_tensor
+from bicam.tracing.passes.general import Layer, Pass
+from bicam.tracing.passes.lrp import LrpPass
+from bicam.tracing.passes.masked import MaskedPass
+from bicam.tracing.passes.options import Flow, PassOptions
+from bicam.tracing.passes.reslrp import ResLrpPass
+from bicam.tracing.passes.result import PassResult, gradients
+from bicam.tracing.passes.steps import StepPass
+from bicam.tracing.passes.tower import TowerPass
+from bicam.tracing.places.grids import Axis, Grid
+from bicam.tracing.probing.probe import structure_of
+from bicam.tracing.probing.tower import USE_SDPA, Tower, tower_of
+from bicam.tracing.rules.holding import BALANCED, HELD_LENGTHS, HELD_NORMS, Rules
+from bicam.tracing.rules.unblocking import differentiable
 from bicam.tracing.structure import Changed, Pooling, Site, Structure
-from bicam.tracing.tower import Tower, TowerPass, tower_of
-from bicam.tracing.trace import Trace, gradients
 from bicam.tracing.tracer import Tracer
 
 __all__ = [
     "ALL",
     "BALANCED",
+    "HELD_LENGTHS",
     "HELD_NORMS",
-    "PLAIN",
+    "USE_SDPA",
     "Attention",
     "Axis",
     "Changed",
     "Flow",
     "Grid",
-    "Hiding",
     "Keep",
     "Layer",
+    "LrpPass",
+    "MaskedPass",
     "Pass",
-    "Plan",
+    "PassOptions",
+    "PassResult",
     "Pooling",
-    "Relevance",
-    "Residuals",
+    "ResLrpPass",
     "Rules",
     "Site",
-    "Steps",
+    "StepPass",
     "Structure",
     "Tower",
     "TowerPass",
-    "Trace",
     "Tracer",
     "differentiable",
+    "first_tensor",
     "gradients",
     "structure_of",
     "tower_of",

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, final
 from torch import Tensor, nn
 
 from bicam.models import Readout
-from bicam.tracing.attention import Attention
-from bicam.tracing.grids import Grid, TokenMap
+from bicam.tracing.calls.attention import Attention
+from bicam.tracing.places.grids import Grid, TokenMap
 
 
 class Pooling(Enum):
@@ -60,6 +60,7 @@ class Site:
     keys: TokenMap
     """For one image's windows and keys. The heads share it."""
     outer: int
+    """In the model's own tensor, the image axis lies inside this many other entries."""
     heads: int
     shape: tuple[int, int]
     """The number of queries, and of keys in a window."""
@@ -116,10 +117,13 @@ class Site:
 @final
 @dataclass(frozen=True)
 class Structure:
+    """All that passes need to know of a model, for one shape of input."""
+
     calls: tuple[Site | None, ...]
     """Every attention call in order; None for one that sees no places, such as a text tower's."""
     readout: Readout
     unsquashed: bool
+    """Whether the model ends in a softmax or sigmoid, which is looked through."""
     pooling: Pooling
     rows: slice | None
     """The queries that the head reads, if those are class tokens and no patch."""
@@ -140,6 +144,7 @@ class Structure:
 
     @cached_property
     def depth(self) -> int:
+        """The number of layers: the longest chain of sites."""
         return 1 + max(site.before for site in self.sites)
 
     @cached_property

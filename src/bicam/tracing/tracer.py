@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from bicam.errors import BicamError, NotFiniteError
 from bicam.images import Inputs
 from bicam.models import EMBEDDING, Model, Readout
-from bicam.tracing.attention import Keep
-from bicam.tracing.bypass import Bypass
-from bicam.tracing.fast import FastPass
-from bicam.tracing.grids import Grid
-from bicam.tracing.passes import Flow, Pass, Plan
-from bicam.tracing.probe import structure_of
-from bicam.tracing.rules import Rules
+from bicam.tracing.calls.attention import Keep
+from bicam.tracing.passes.fast import FastPass
+from bicam.tracing.passes.general import Pass
+from bicam.tracing.passes.head import HeadPass
+from bicam.tracing.passes.options import Flow, PassOptions
+from bicam.tracing.passes.result import PassResult
+from bicam.tracing.places.grids import Grid
+from bicam.tracing.probing.probe import structure_of
+from bicam.tracing.rules.holding import Rules
 from bicam.tracing.structure import Changed, Site, Structure
-from bicam.tracing.trace import Trace
 
 
 class Asked(Protocol):
@@ -61,46 +62,49 @@ class Tracer:
         self._neutral = reading.neutral
         return reading.columns
 
-    def run(self, traced: Pass, forward: Callable[[], Tensor] | None = None) -> Trace:
-        if traced.plan.tokens and not all(site.block for site in traced.sites):
+    def run(self, traced: Pass, forward: Callable[[], Tensor] | None = None) -> PassResult:
+        """Any kind of pass, by default over the batch."""
+        if traced.options.keeps_blocks and not all(site.block for site in traced.sites):
             raise BicamError(
                 f"this method reads the tokens between blocks, and not every attention of "
                 f"{self.model.name} has a module around it that holds its residual sum and keeps "
                 "its shape: use bicam+ or bicam"
             )
         logits = traced.run(forward or self.forward)
-        self.settle(logits)
-        return Trace(logits, traced.layers)
+        self.choose_classes(logits)
+        return PassResult(logits, traced.layers)
 
-    def trace(self, plan: Plan, pixels: Tensor | None = None) -> Trace:
+    def run_general(self, options: PassOptions, pixels: Tensor | None = None) -> PassResult:
         """One pass by the general path."""
-        return self.run(Pass(self.structure, plan), lambda: self.forward(pixels))
+        return self.run(Pass(self.structure, options), lambda: self.forward(pixels))
 
-    def cut(
+    def run_cut(
         self, keep: Keep, sites: Collection[Site], rules: Rules, pixels: Tensor | None = None
-    ) -> Trace:
+    ) -> PassResult:
         """One pass with attention cut at these sites, on the fast path where it applies."""
         structure = self.structure
         if not (read := {site for site in sites if site.is_read}):
             raise BicamError(f"the head of {self.model.name} reads none of these layers")
-        plan = Plan(keep, Flow.CUT, read, rules)
-        if structure.dead_ends is None:
-            return self.trace(plan, pixels)
-        fast = FastPass(structure, plan)
+        options = PassOptions(keep, Flow.CUT, read, rules)
+        if structure.dead_ends is None:  # The probe found that the fast path does not apply.
+            return self.run_general(options, pixels)
+        fast = FastPass(structure, options)
         logits = fast.run(lambda: self.forward(pixels))
-        if fast.dead_ends <= structure.dead_ends and logits.isfinite().all():
-            self.settle(logits)
+        has_new_dead_ends = bool(fast.dead_ends - structure.dead_ends)
+        if not has_new_dead_ends and logits.isfinite().all():
+            self.choose_classes(logits)
             self.took_fast_path = True
-            return Trace(logits, fast.layers, narrow=True)
+            return PassResult(logits, fast.layers, is_fast=True)
         if not self._is_second_try:
             raise Changed  # The head may have started to read patches.
-        return self.trace(plan, pixels)
+        return self.run_general(options, pixels)
 
-    def head(self, tokens: Tensor, keep: Keep) -> Trace:
+    def run_head(self, tokens: Tensor, keep: Keep) -> PassResult:
         """What the final norm, any pool and the head give if the blocks end in these tokens."""
-        return self.run(Bypass(self.structure, tokens, keep))
+        return self.run(HeadPass(self.structure, tokens, keep))
 
-    def settle(self, logits: Tensor) -> None:
+    def choose_classes(self, logits: Tensor) -> None:
+        """Check a pass's output and, the first time, answer the question from it."""
         if not logits.isfinite().all():
             raise NotFiniteError(f"the output of {self.model.name} holds NaN or infinity")
         if not hasattr(self, "logits"):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from bicam.images import Inputs
 from bicam.models import MULTI_LABEL, Model, Readout
 from bicam.models.networks import VitShapley
-from bicam.tracing import Hiding, structure_of
+from bicam.tracing import MaskedPass, structure_of
 from bicam.training.data import Photos
 from bicam.training.heads import class_loss
 from bicam.training.loop import Trainer
@@ -31,7 +31,8 @@ def masked_logits(network: VitShapley, inputs: Tensor, shown: Tensor) -> Tensor:
     surrogate = Model(network.surrogate, "the surrogate", None, None, MULTI_LABEL)
     with surrogate.frozen() as modules:
         structure = structure_of(surrogate, modules, Inputs(inputs))
-    return Hiding(structure, shown.to(inputs.device)).run(lambda: network.surrogate_logits(inputs))
+    masked = MaskedPass(structure, shown.to(inputs.device))
+    return masked.run(lambda: network.surrogate_logits(inputs))
 
 
 def fit_shapley(

@@ -8,8 +8,8 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from bicam.tracing.grids import Grid
-from bicam.tracing.passes import Layer
+from bicam.tracing.passes.general import Layer
+from bicam.tracing.places.grids import Grid
 
 Read = Callable[[Sequence[Tensor]], Tensor]
 _CHUNK = 256
@@ -17,10 +17,12 @@ _CHUNK = 256
 
 @final
 @dataclass
-class Trace:
+class PassResult:
+    """The model's columns, still in the graph, and what was kept of each chosen site."""
+
     logits: Tensor
     layers: list[Layer]
-    narrow: bool = False
+    is_fast: bool = False
     """Whether the graph is only a few rows wide, so that many classes can go back together."""
 
     @cached_property
@@ -63,7 +65,7 @@ class Trace:
         On the fast path many classes go back together. With more classes than patches, the
         patches go forward instead, so the cost does not grow with the head.
         """
-        if not self.narrow or scores.shape[1] == 1:
+        if not self.is_fast or scores.shape[1] == 1:
             return self.maps(scores, read)
         outputs = [layer.output for layer in self.layers]
         with torch.autocast(scores.device.type, enabled=False):
@@ -75,6 +77,7 @@ class Trace:
 
 
 def gradients(of: Any, at: Any, seed: Any = None) -> tuple[Tensor, ...]:
+    """One backward pass that keeps the graph for the next. What is not reached gets zeros."""
     return torch.autograd.grad(of, at, seed, retain_graph=True, materialize_grads=True)
 
 

@@ -1,4 +1,4 @@
-"""The vision tower of a vision-language model: where its keys lie, and a pass through both parts.
+"""The vision tower of a vision-language model: where its keys lie.
 
 The tower's batch is the views of one photo, and each window may be a call of its own. So a site
 may cover any part of a view, and its layer is found by counting how often its keys were seen.
@@ -20,21 +20,17 @@ from bicam.images import Views
 from bicam.labels import Labels
 from bicam.models import WORDS, Model, Readout
 from bicam.models.vision_language import writer_of
-from bicam.tracing import boxes
-from bicam.tracing.attention import Attention
-from bicam.tracing.backward import linearised
-from bicam.tracing.grids import Irregular, TokenMap, locate
-from bicam.tracing.memory import Memory
-from bicam.tracing.origins import Origins, boxes_of, is_placed, set_boxes
-from bicam.tracing.passes import Layer, Pass
-from bicam.tracing.spellings import every_spelling
+from bicam.tracing.calls.attention import Attention
+from bicam.tracing.calls.mode import AttentionMode
+from bicam.tracing.places import boxes
+from bicam.tracing.places.grids import TokenMap
+from bicam.tracing.places.locating import Irregular, locate
+from bicam.tracing.places.origins import Origins, boxes_of, is_placed, set_boxes
+from bicam.tracing.probing.cache import ProbeCache
+from bicam.tracing.probing.survey import IRREGULAR, Enough
 from bicam.tracing.structure import Pooling, Site, Structure
-from bicam.tracing.survey import IRREGULAR, Enough
-from bicam.tracing.watcher import Watcher
 
 USE_SDPA = 'load it with attn_implementation="sdpa"'
-_PRODUCTS = set(every_spelling("mul", "multiply", "__mul__"))
-_LARGE = 2**26  # bytes
 
 
 class Tower(NamedTuple):
@@ -44,20 +40,20 @@ class Tower(NamedTuple):
     """Where the language model's image tokens lie in each view, if they form a grid."""
 
 
-_memories: WeakKeyDictionary[nn.Module, Memory[Tower]] = WeakKeyDictionary()
+_caches: WeakKeyDictionary[nn.Module, ProbeCache[Tower]] = WeakKeyDictionary()
 
 
 def tower_of(
     model: Model, modules: list[nn.Module], inputs: dict[str, Any], views: Views, kind: Hashable
 ) -> Tower:
     """Probed once for each `kind` of image input. `modules` comes from `model.frozen()`."""
-    memory = _memories.setdefault(model.module, Memory())
-    memory.forget_if_changed(modules)
-    return memory.get(kind, modules, lambda: _Probe(model, views).run(inputs))
+    cache = _caches.setdefault(model.module, ProbeCache())
+    cache.forget_if_changed(modules)
+    return cache.get(kind, modules, lambda: _TowerSurvey(model, views).run(inputs))
 
 
 @final
-class _Probe(Watcher):
+class _TowerSurvey(AttentionMode):
     """Follows the pixels to the language model's door. It needs no values, so it skips the work."""
 
     def __init__(self, model: Model, views: Views) -> None:
@@ -125,7 +121,17 @@ class _Probe(Watcher):
         places = set(found.reshape(-1, shape[1])[0].tolist()) - {0j}
         before = max((self._layers_at[place] for place in places), default=0)
         self._layers_at.update(places)
-        return Site(keys, located.outer, heads, shape, attention.is_softmax, before, 0, True, None)
+        return Site(
+            keys=keys,
+            outer=located.outer,
+            heads=heads,
+            shape=shape,
+            is_softmax=attention.is_softmax,
+            before=before,
+            after=0,
+            is_read=True,
+            block=None,
+        )
 
     def _token_boxes(self, tokens: Tensor | None) -> Tensor | None:
         found = boxes_of(tokens)
@@ -153,43 +159,3 @@ def _keeps_all(index: Any) -> bool:
     """As when a model drops the views that only pad a batch. With one photo there are none."""
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
     return is_mask and index.ndim == 1 and bool(index.all())
-
-
-@final
-class TowerPass(Pass):
-    """Attention is cut at `V` in the plan's sites, and so each layer's `output` is that leaf.
-
-    With the weights held, `g(V) = A^T g(O)` comes from the model's own kernel, and no `A` is kept.
-    The language model's attention has no sites, and hands the gradient on through `V`.
-    """
-
-    language_calls = 0
-
-    def trace(self, site: Site, attention: Attention) -> Tensor:
-        leaf = attention.value.detach().requires_grad_()
-        self.layers.append(Layer(site, None, leaf))
-        return replace(attention, value=leaf).output(through_weights=0.0)
-
-    def next_site(self) -> Site | None:
-        if self.calls < len(self.structure.calls):
-            return super().next_site()
-        self.language_calls += 1
-        return None
-
-    def operate(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        if function in _PRODUCTS and [getattr(arg, "ndim", 0) for arg in args] == [2, 2]:
-            # The rules take a matrix for a head's, with a row per image. Here its rows are tokens.
-            return super().operate(function, args[0][None], args[1][None], **kwargs)[0]
-        result = super().operate(function, *args, **kwargs)
-        if function is F.gelu and result.requires_grad and result.nbytes > _LARGE:
-            return _with_half_slopes(args[0], result)
-        return result
-
-
-def _with_half_slopes(x: Tensor, result: Tensor) -> Tensor:
-    """The same activation, whose graph keeps 16 bits a number. These are most of its memory."""
-    if result.itemsize == 2:
-        return result
-    (slopes,) = torch.autograd.grad(result, x, result.new_ones(()).expand_as(result))
-    halved = slopes.half()
-    return linearised(x, result.detach(), lambda gradient: halved.to(gradient.dtype).mul_(gradient))

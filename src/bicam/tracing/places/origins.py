@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bicam.tracing import boxes
-from bicam.tracing.boxes import LOST, NOWHERE
+from bicam.tracing.places import boxes
+from bicam.tracing.places.boxes import LOST, NOWHERE
 
 _BOXES = "_bicam_boxes"
 """The attribute of each tensor that depends on the inputs, or on chance."""
@@ -71,6 +71,8 @@ def _tensors(values: Any) -> list[Tensor]:
 
 @final
 class Origins(TorchDispatchMode):
+    """Under it, each result of an operation gets the boxes that `boxes_of` reads."""
+
     def __init__(self, on_read: Callable[[], None]) -> None:
         """`on_read` is called when Python gets a value that stems from the inputs."""
         super().__init__()
@@ -164,20 +166,36 @@ class Origins(TorchDispatchMode):
             if _is_known(args[1]):
                 return self._lose("warps the image by its content or at random", outputs)
             return [_sampled(own, x.shape, args[1], *args[3:5])]
-        is_transposed = name == "convolution" and args[6]
-        if "upsample" in name or "adaptive" in name or is_transposed:
-            own = boxes.union(own, [1]) if is_transposed else own
-            for axis in range(2, len(shape)):
-                own = boxes.resize(own, axis, shape[axis])
-            return [own]
+        if "upsample" in name or "adaptive" in name:
+            return [_resized(own, shape)]
         if name == "convolution":
-            kernel = [(k - 1) * d + 1 for k, d in _per_axis(x.ndim - 2, args[1].shape[2:], args[5])]
-            return [self._slide(boxes.union(own, [1]), shape, kernel, args[3], args[4])]
+            return [self._convolution(boxes.union(own, [1]), shape, *args[1:7])]
         if name in ("avg_pool2d", "max_pool2d", "max_pool2d_with_indices"):
-            stride, padding = (*args[2:4], None, None)[:2]
-            kernel = [size for (size,) in _per_axis(2, args[1])]
-            return [self._slide(own, shape, kernel, stride or kernel, padding or [0])]
+            return [self._pool(own, shape, *args[1:4])]
         return self._lose(f"uses {name}", outputs)
+
+    def _convolution(
+        self,
+        own: Tensor,
+        shape: torch.Size,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: list[int],
+        padding: list[int],
+        dilation: list[int],
+        transposed: bool,
+    ) -> Tensor:
+        if transposed:
+            return _resized(own, shape)
+        spans = _per_axis(len(shape) - 2, weight.shape[2:], dilation)
+        kernel = [(size - 1) * step + 1 for size, step in spans]
+        return self._slide(own, shape, kernel, stride, padding)
+
+    def _pool(
+        self, own: Tensor, shape: torch.Size, size: Any, stride: Any = None, padding: Any = None
+    ) -> Tensor:
+        kernel = [each for (each,) in _per_axis(2, size)]
+        return self._slide(own, shape, kernel, stride or kernel, padding or [0])
 
     def _lose(self, cause: str, outputs: list[Tensor]) -> list[Tensor]:
         self.lost_at = cause
@@ -197,6 +215,12 @@ class Origins(TorchDispatchMode):
 def _per_axis(axes: int, *settings: Any) -> list[tuple[int, ...]]:
     """One number stands for every axis."""
     return list(zip(*(list(s) * axes if len(s) == 1 else s for s in settings), strict=True))
+
+
+def _resized(own: Tensor, shape: torch.Size) -> Tensor:
+    for axis in range(2, len(shape)):
+        own = boxes.resize(own, axis, shape[axis])
+    return own
 
 
 def _meet_all(operands: list[Tensor]) -> Tensor:

@@ -9,43 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.errors import BicamError
-from bicam.tracing.attention import Attention
+from bicam.tracing.calls.attention import Attention
 
 Move = Callable[[Tensor], Tensor]
-
-
-def every_spelling(*names: str) -> list[Any]:
-    """These operations as torch's functions, as functionals and as tensor methods."""
-    owners = (torch, F, Tensor)
-    return [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
-
-
-def getter(name: str) -> Any:
-    """The function that a mode sees when this attribute of a tensor is read."""
-    return getattr(Tensor, name).__get__
-
-
-_UNARY = (
-    *("softmax", "exp", "layer_norm", "rms_norm", "gelu", "relu", "sigmoid", "tanh", "erf", "neg"),
-    *("round", "floor", "ceil", "trunc", "detach", "pow"),
-)
-_BINARY = ("matmul", "add", "sub", "mul", "multiply", "div", "divide", "true_divide")
-_OPERANDS = {
-    **dict.fromkeys(every_spelling(*_UNARY), ("input",)),
-    **dict.fromkeys(every_spelling(*_BINARY, *(f"{n}_" for n in _BINARY)), ("input", "other")),
-    **dict.fromkeys(every_spelling("bmm"), ("input", "mat2")),
-    **dict.fromkeys(every_spelling("cosine_similarity"), ("x1", "x2")),
-    F.linear: ("input", "weight"),
-}
-
-
-def by_position(function: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The same call with no operand given by name, since rules find operands by position."""
-    for name in _OPERANDS.get(function, ())[len(args) :]:
-        if name in kwargs:
-            kwargs = dict(kwargs)
-            args = (*args, kwargs.pop(name))
-    return args, kwargs
 
 
 class Product(NamedTuple):
@@ -64,7 +30,7 @@ def _transposed(x: Tensor) -> Tensor:
     return x.transpose(-1, -2)
 
 
-PLAIN = Product(_same, _same, _same)
+AS_WRITTEN = Product(_same, _same, _same)
 TRANSPOSED = Product(_transposed, _transposed, _transposed)
 """`V^T A^T`, as models with channels first write it."""
 

@@ -30,3 +30,9 @@ def damped(x: Tensor, share: Tensor | float) -> Tensor:
     if isinstance(share, float) and share == 0:
         return x.detach()
     return linearised(x, x.detach(), lambda gradient: gradient * share)
+
+
+def as_leaf(output: Tensor) -> tuple[Tensor, Tensor]:
+    """A leaf, and the same values for the model, which may change them in place."""
+    leaf = output.detach().requires_grad_()
+    return leaf, linearised(leaf, output.detach(), lambda gradient: gradient)

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bicam.tracing import spellings
-from bicam.tracing.attention import Attention
-from bicam.tracing.recording import is_recording, recording, switches_grad
-from bicam.tracing.spellings import Product, every_spelling, getter
+from bicam.tracing.calls import spellings
+from bicam.tracing.calls.attention import Attention
+from bicam.tracing.calls.spellings import Product
+from bicam.tracing.functions import by_position, every_spelling, getter
+from bicam.tracing.rules.unblocking import is_recording, recording, switches_grad
 
 # A tensor that stems from a softmax carries this attribute: a list of the scores, moved as it
 # was, or an empty one once it has been mixed with something.
@@ -29,8 +30,11 @@ _KEEPING = {
 }
 
 
-class Watcher(TorchFunctionMode, ABC):
-    """Sends each attention call to `attend`, and every other torch function to `operate`."""
+class AttentionMode(TorchFunctionMode, ABC):
+    """Sends each attention call to `attend`, and every other torch function to `operate`.
+
+    Inside those two the mode is off, unless they enter it again by `with self:`.
+    """
 
     records = False
     """Whether to build a graph even where the model turns gradients off."""
@@ -43,11 +47,11 @@ class Watcher(TorchFunctionMode, ABC):
         return function(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handle = _HANDLERS.get(func, Watcher._other)
+        handle = _HANDLERS.get(func, AttentionMode._other)
         if kwargs:
-            args, kwargs = spellings.by_position(func, args, kwargs)
+            args, kwargs = by_position(func, args, kwargs)
             if isinstance(kwargs.get("out"), Tensor):
-                handle = Watcher._into
+                handle = AttentionMode._into
         if self.records and not is_recording() and not switches_grad(func):
             with recording():
                 return handle(self, func, *args, **(kwargs or {}))
@@ -55,7 +59,9 @@ class Watcher(TorchFunctionMode, ABC):
 
     def _other(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = self.operate(function, *args, **kwargs)
-        for arg in args[:3] if isinstance(result, Tensor) else ():
+        if not isinstance(result, Tensor):
+            return result
+        for arg in args[:3]:
             if hasattr(arg, _SCORES) and _stands_for(arg, function, args[0], result):
                 scores = getattr(arg, _SCORES)
                 if function in _REARRANGING or function in _SLICING:
@@ -88,7 +94,8 @@ class Watcher(TorchFunctionMode, ABC):
     def _matmul(self, function: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         if (at := _weights_among(args)) is None:
             return self._other(function, *args, **kwargs)
-        return self._explicit(args[at], args[1 - at], (spellings.PLAIN, spellings.TRANSPOSED)[at])
+        product = spellings.AS_WRITTEN if at == 0 else spellings.TRANSPOSED
+        return self._explicit(args[at], args[1 - at], product)
 
     def _einsum(self, function: Any, /, equation: Any, *operands: Any) -> Tensor:
         if len(operands) == 1 and isinstance(operands[0], list | tuple):
@@ -130,9 +137,9 @@ def _weights_among(operands: tuple[Any, ...]) -> int | None:
 _EXP = every_spelling("exp", "exp_")
 SOFTMAXES = every_spelling("softmax") + _EXP
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    F.scaled_dot_product_attention: Watcher._fused,
-    F.multi_head_attention_forward: Watcher._multi_head,
-    torch.einsum: Watcher._einsum,
-    **dict.fromkeys(SOFTMAXES, Watcher._softmax),
-    **dict.fromkeys(every_spelling("matmul", "__matmul__", "bmm"), Watcher._matmul),
+    F.scaled_dot_product_attention: AttentionMode._fused,
+    F.multi_head_attention_forward: AttentionMode._multi_head,
+    torch.einsum: AttentionMode._einsum,
+    **dict.fromkeys(SOFTMAXES, AttentionMode._softmax),
+    **dict.fromkeys(every_spelling("matmul", "__matmul__", "bmm"), AttentionMode._matmul),
 }

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, final
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bicam.tracing.grids import Grid
-from bicam.tracing.passes import Pass, Plan
-from bicam.tracing.spellings import every_spelling
+from bicam.tracing.functions import every_spelling
+from bicam.tracing.passes.general import Pass
+from bicam.tracing.passes.options import PassOptions
+from bicam.tracing.places.grids import Grid
 from bicam.tracing.structure import Structure
 
 _ADDITIONS = set(every_spelling("add", "add_", "__add__", "__radd__", "__iadd__"))
@@ -26,9 +27,11 @@ class Step(NamedTuple):
 
 
 @final
-class Steps(Pass):
-    def __init__(self, structure: Structure, plan: Plan) -> None:
-        super().__init__(structure, plan._replace(tokens=True))
+class StepPass(Pass):
+    """After the run, `steps` holds them in order."""
+
+    def __init__(self, structure: Structure, options: PassOptions) -> None:
+        super().__init__(structure, options._replace(keeps_blocks=True))
         self.steps: list[Step] = []
         self._blocks = 0
         self._in_attention = False
@@ -49,7 +52,8 @@ class Steps(Pass):
             in_attention = linear and self._in_attention
             self.steps.append(Step(self._blocks, linear, in_attention, args[0], output, bias))
         elif function in _ADDITIONS and output.requires_grad:
-            for x, bias in (args[:2], args[1::-1]):
+            a, b = args[:2]
+            for x, bias in ((a, b), (b, a)):
                 if isinstance(bias, nn.Parameter) and bias.shape == output.shape[-1:]:
                     self.steps.append(Step(self._blocks, False, False, x, output, bias))
         return output

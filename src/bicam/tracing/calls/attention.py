@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.tracing import graphs
-from bicam.tracing.backward import damped
+from bicam.tracing.rules.overrides import damped
 
 ALL = slice(None)
 _MASKED = 75.0
@@ -128,3 +128,9 @@ def weight_gradient(output_gradient: Tensor, values: Tensor) -> Tensor:
     if output_gradient.ndim == values.ndim:
         return output_gradient.float() @ values.float().mT
     return torch.einsum("...bhid,bhjd->...bhij", output_gradient.float(), values.float())
+
+
+def through_values(attention: Attention, through_weights: float = 0.0) -> Tensor:
+    """`O = sg(A) V` where it can be, for an attention whose keys have no places."""
+    can_hold = attention.value.requires_grad and not attention.is_learned_pool
+    return attention.output(through_weights if can_hold else 1.0)

@@ -1,4 +1,4 @@
-"""Attention that the watcher did not take for what it is, as the probe's graph shows it.
+"""Attention that the mode did not take for what it is, as the probe's graph shows it.
 
 Each site is a leaf of that graph, and other attention that was noticed has its weights held. So
 any softmax that still mixes tokens there would be missing from the map, even one in TorchScript.
@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bicam.errors import BicamError
 from bicam.tracing import graphs
 from bicam.tracing.graphs import Node
-from bicam.tracing.survey import Call, Survey, name_of
+from bicam.tracing.probing.gaps import name_of
+from bicam.tracing.probing.survey import Call, Survey
 
 _EXPONENTIALS = {"Softmax", "SafeSoftmax", "Exp"}
 

@@ -4,18 +4,14 @@ It is AttnLRP, which adds halves at attention's two products to the balanced rul
 softmax's gradient, with one more rule for residual sums.
 """
 
-from dataclasses import replace
-from typing import Any, final
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bicam.tracing import graphs
-from bicam.tracing.attention import Attention
-from bicam.tracing.backward import damped
-from bicam.tracing.passes import Flow, Pass, Plan
-from bicam.tracing.rules import BALANCED, Rule, both_in_graph, for_all
-from bicam.tracing.structure import Structure
+from bicam.tracing.functions import both_in_graph, for_all
+from bicam.tracing.rules.overrides import damped
 
 AGREEING = 2.0
 """The weight of a branch that has the sign of the sum. The other's is 1."""
@@ -44,23 +40,8 @@ def _sum(function: Any, a: Tensor, b: Any, alpha: float = 1) -> Tensor:
     return function(damped(a, wa * unit), damped(b, wb * unit))
 
 
-_RULES = {
+RESLRP_RULES = {
     **for_all(_matmul, "matmul", "__matmul__", "bmm"),
     torch.einsum: _einsum,
     **for_all(_sum, "add", "__add__"),
 }
-
-
-@final
-class Residuals(Pass):
-    def __init__(self, structure: Structure) -> None:
-        super().__init__(structure, Plan(flow=Flow.FULL, rules=BALANCED))
-
-    def rules_for(self, in_head: bool) -> dict[Any, Rule]:
-        return super().rules_for(in_head) | _RULES
-
-    def attend(self, attention: Attention) -> Tensor:
-        query, key = attention.query, attention.key
-        if query is not None and key is not None and both_in_graph(query, key):
-            attention = replace(attention, query=damped(query, 0.5), key=damped(key, 0.5))
-        return damped(super().attend(attention), 0.5)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any, final
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -17,15 +16,18 @@ from bicam.errors import BicamError
 from bicam.images import Inputs
 from bicam.models import Model, Reading
 from bicam.models.freezing import overriding
-from bicam.tracing import boxes, graphs
-from bicam.tracing.attention import Attention
-from bicam.tracing.grids import Irregular, TokenMap, locate
-from bicam.tracing.origins import PICKS_TOKENS, Origins, boxes_of, is_placed, set_boxes
-from bicam.tracing.passes import as_leaf, first_tensor, in_graph, passing_over
-from bicam.tracing.recording import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
-from bicam.tracing.spellings import every_spelling
+from bicam.tracing import graphs
+from bicam.tracing.calls.attention import Attention, through_values
+from bicam.tracing.calls.mode import SOFTMAXES, AttentionMode
+from bicam.tracing.functions import every_spelling, first_tensor, in_graph
+from bicam.tracing.places import boxes
+from bicam.tracing.places.grids import TokenMap
+from bicam.tracing.places.locating import Irregular, locate
+from bicam.tracing.places.origins import PICKS_TOKENS, Origins, boxes_of, set_boxes
+from bicam.tracing.probing.gaps import Gaps, rejoined
+from bicam.tracing.rules.overrides import as_leaf
+from bicam.tracing.rules.unblocking import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.structure import Block, is_pool
-from bicam.tracing.watcher import SOFTMAXES, Watcher
 
 MAX_TOKENS = 16_384
 _PRODUCTS = {F.linear, *every_spelling("matmul", "__matmul__", "mm")}
@@ -65,7 +67,7 @@ class Call:
 
 
 @final
-class Survey(Watcher):
+class Survey(AttentionMode):
     """Attention is cut, and everything else from the pixels on is in the graph."""
 
     records = True
@@ -78,8 +80,7 @@ class Survey(Watcher):
         self.first_read = math.inf
         """How many attention calls came before Python first read a value from the inputs."""
         self._most = most
-        self.gaps: list[tuple[nn.Module, str]] = []
-        """Where the gradient stops. Such a result is made NaN, to see whether it matters."""
+        self.gaps = Gaps(model)
         self.softmaxes: list[tuple[graphs.Node, torch.Size, nn.Module]] = []
         """Each softmax or `exp`, with its shape."""
         self.convolutions: list[int] = []
@@ -103,7 +104,8 @@ class Survey(Watcher):
         with ExitStack() as undo, recording():
             inputs = inputs.showing(inputs.pixels.detach().requires_grad_().clone())
             set_boxes(inputs.pixels, boxes.of_pixels(self._shape))
-            for name, extra in (extras := dict(inputs.extras)).items():
+            extras = dict(inputs.extras)
+            for name, extra in extras.items():
                 if isinstance(extra, Tensor):
                     extras[name] = extra.clone()
                     set_boxes(extras[name], boxes.NOWHERE)
@@ -112,10 +114,10 @@ class Survey(Watcher):
                     undo.enter_context(overriding(module, "forward", self._visiting(module)))
             with self, self._origins:
                 reading = self.model.read(Inputs(inputs.pixels, extras))
-        self._pass_over_others(reading.columns)
+        self._drop_unused_calls(reading.columns)
         return reading
 
-    def _pass_over_others(self, output: Tensor) -> None:
+    def _drop_unused_calls(self, output: Tensor) -> None:
         """Keep the backbone's calls, without a decoder or branch that the output does not need."""
         reached, used, unused = set(graphs.walk(output.grad_fn)), [], []
         for call in reversed(self.calls):
@@ -143,7 +145,8 @@ class Survey(Watcher):
         if function in _TO_PYTHON:
             self._origins.note_export(args[0])
         if not in_graph(args):
-            return self._rejoined(function(*args, **kwargs), args)
+            result = function(*args, **kwargs)
+            return result if self._has_site() else rejoined(result, args)
         version = args[0]._version if in_graph(args[:1]) else None
         if rule := UNBLOCKING.get(function):
             result = rule(function, *args, **kwargs)
@@ -156,35 +159,12 @@ class Survey(Watcher):
             self.last_weight = args[1] if len(args) > 1 else None
         elif function is torch.conv2d:
             self.convolutions.append(len(self.calls))
-        return self._checked(function, result) if in_graph(args[:1]) else result
-
-    def _rejoined(self, result: Any, args: Any) -> Any:
-        """No map flows through what precedes all attention, so the graph may start anew there."""
-        if not isinstance(result, Tensor) or not is_placed(result) or self.placed:
+        if not in_graph(args[:1]):
             return result
-        is_own = result._base is None and not any(result is arg for arg in args)
-        if is_own and result.is_floating_point() and not result.requires_grad:
-            return result.detach().requires_grad_().clone()
-        return result
+        return self.gaps.checked(function, result, self._running[-1], self._has_site())
 
-    def _checked(self, function: Any, result: Any) -> Any:
-        name = getattr(function, "__name__", "")
-        if function in TO_NUMPY and result.dtype.kind == "f" and self.placed:
-            self.gaps.append((self._running[-1], "goes through NumPy"))
-            return np.full_like(result, np.nan)
-        if not isinstance(result, Tensor) or name.endswith("_like") or name.startswith("new"):
-            return result
-        if self.placed and (result.is_quantized or result.dtype in (torch.int8, torch.uint8)):
-            raise BicamError(no_gradient(self.model, self._running[-1], "is quantised"))
-        node = result.grad_fn
-        has_gradient = result.requires_grad and not (node and "NotImplemented" in node.name())
-        if result.is_floating_point() and not has_gradient:
-            cause = "is quantised" if "quant" in str(function) else f"calls {name}"
-            if not self.placed and cause != "is quantised":
-                return self._rejoined(result.detach().clone(), ())
-            self.gaps.append((self._running[-1], cause))
-            return result.detach() * torch.nan
-        return result
+    def _has_site(self) -> bool:
+        return any(call.keys for call in self.calls)
 
     def attend(self, attention: Attention) -> Tensor:
         value = attention.value
@@ -206,7 +186,7 @@ class Survey(Watcher):
             if len(self.calls) == self._most:
                 raise Enough
             if call.keys is None:
-                output = passing_over(attention)
+                output = through_values(attention)
                 if call.misplaced and not output.requires_grad:
                     _, output = as_leaf(output)  # To see whether it is used.
             else:
@@ -303,15 +283,3 @@ def _is_softmax(attention: Attention) -> bool:
     given = attention.given_weights.detach()
     tolerance = max(1e-4, 2 * torch.finfo(given.dtype).eps)
     return torch.allclose(attention.weights(), given.float(), rtol=tolerance, atol=1e-6)
-
-
-def name_of(model: Model, module: nn.Module) -> str:
-    name = next((name for name, each in model.module.named_modules() if each is module), "")
-    return f"the layer {name} of {model.name}" if name else f"the forward of {model.name}"
-
-
-def no_gradient(model: Model, module: nn.Module, cause: str) -> str:
-    return (
-        f"{name_of(model, module)} {cause} and passes no gradient, so a map would miss what flows "
-        "through it: explain the model in floating point, in torch alone"
-    )

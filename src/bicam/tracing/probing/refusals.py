@@ -4,11 +4,25 @@ import torch
 from torch import Tensor, nn
 
 from bicam.errors import BicamError, NotFiniteError
-from bicam.models import Reading
+from bicam.models import Model, Reading
 from bicam.models.registry import library_model
 from bicam.tracing import graphs
-from bicam.tracing.survey import Survey, no_gradient
-from bicam.tracing.unnoticed import check_all_noticed
+from bicam.tracing.probing.missed import check_all_noticed
+from bicam.tracing.probing.survey import Survey
+from bicam.tracing.structure import Site
+
+
+def check_one_view(model: Model, sites: list[Site]) -> None:
+    """One map needs all sites to cover the same part of the image, give or take a cell."""
+    for site in sites:
+        for own, first in zip(site.grid, sites[0].grid, strict=True):
+            slack = max(own.pitch, first.pitch)
+            if max(abs(own.start - first.start), abs(own.end - first.end)) >= slack:
+                raise BicamError(
+                    f"{model.name} runs attention on different crops of the image, which one map "
+                    "cannot show: explain one crop at a time"
+                )
+
 
 _PROJECTIONS = (".visual_projection.weight", ".visual.proj")
 
@@ -16,8 +30,8 @@ _PROJECTIONS = (".visual_projection.weight", ".visual.proj")
 def check_survey(survey: Survey, reading: Reading) -> None:
     model, output = survey.model, reading.columns
     finite = bool(output.isfinite().all())
-    if survey.gaps and (not finite or not survey.placed):
-        raise BicamError(no_gradient(model, *survey.gaps[0]))
+    if survey.gaps.first and (not finite or not survey.placed):
+        raise BicamError(survey.gaps.first)
     if not finite:
         raise NotFiniteError(f"the output of {model.name} holds NaN or infinity")
     check_all_noticed(survey, output)

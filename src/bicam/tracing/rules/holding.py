@@ -1,10 +1,9 @@
 """Gradient rules that leave the forward values alone (LibraGrad; Mehri et al., CVPR 2025).
 
-`sg(t)` is `t` held constant. A rule is called as `rule(function, *args, **kwargs)` in place of a
-torch function whose first or second argument is in the graph.
+`sg(t)` is `t` held constant, and `g(t)` the gradient at `t`. Each docstring gives the forward
+value, with what is held in it. A `share` above zero mixes that much of the true gradient back in.
 """
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.tracing.backward import damped, linearised
+from bicam.tracing.functions import Rule, both_in_graph, for_all, in_place
 from bicam.tracing.graphs import Scale, scale_of
-from bicam.tracing.spellings import every_spelling
+from bicam.tracing.rules.overrides import damped, linearised
 
-Rule = Callable[..., Any]
 Held = dict[Scale | None, float]
 """The kinds of scale that are held, each with the share of its gradient that it still gets."""
 
@@ -40,7 +38,8 @@ class Rules(NamedTuple):
     """Where the gradient goes back through attention's values, the share of it that does."""
 
 
-PLAIN = Rules()
+HELD_LENGTHS = Rules()
+"""The true gradient, but for a vector's length in the head."""
 HELD_NORMS = Rules(norms=True)
 BALANCED = Rules(norms=True, gates=True)
 
@@ -68,24 +67,6 @@ def rule_table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
     return table
 
 
-def for_all(rule: Rule, *names: str) -> dict[Any, Rule]:
-    """The rule for each spelling of these operations, also for those that work in place."""
-    table = dict.fromkeys(every_spelling(*names), rule)
-    for name in names:
-        for function in every_spelling(f"{name}_", f"__i{name.strip('_')}__"):
-            table[function] = partial(_by_underscore, rule, getattr(Tensor, name))
-    return table
-
-
-def _by_underscore(rule: Rule, plain: Any, _: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    return in_place(rule, plain, *args, **kwargs)
-
-
-def in_place(rule: Rule, function: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Write the rule's result into `x`. The rule gets a copy, which it may keep."""
-    return x.copy_(rule(function, x.clone(), *args, **kwargs))
-
-
 def _through_spread(
     gradient: Tensor, unit: Tensor | None, axes: tuple[int, ...], share: float
 ) -> Tensor:
@@ -108,7 +89,10 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    """`(x - mean(x)) / sg(std(x)) * weight + bias`"""
+    """`y = u * weight + bias`, with `u = (x - mean(x)) / sg(std(x))`.
+
+    With `h = weight * g(y)`, `g(x) = (h - mean(h) - share * u * mean(h * u)) / std(x)`.
+    """
     value, mean, inverse = torch.native_layer_norm(x.detach(), normalized_shape, weight, bias, eps)
     axes = tuple(range(-len(normalized_shape), 0))
     unit = (x.detach() - mean) * inverse if share else None
@@ -129,7 +113,10 @@ def _rms_norm(
     weight: Any = None,
     eps: Any = None,
 ) -> Tensor:
-    """`x / sg(sqrt(mean(x^2))) * weight`"""
+    """`y = u * weight`, with `u = x / sg(rms(x))`.
+
+    With `h = weight * g(y)`, `g(x) = (h - share * u * mean(h * u)) / rms(x)`.
+    """
     axes = tuple(range(-len(normalized_shape), 0))
     square = x.detach().float().square().mean(axes, keepdim=True)
     inverse = (square + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
@@ -194,12 +181,8 @@ def _gated(share: float, function: Any, x: Tensor, *args: Any, **kwargs: Any) ->
     return linearised(x, value.detach(), lambda gradient: gradient * slope)
 
 
-def both_in_graph(a: Any, b: Any) -> bool:
-    return getattr(a, "requires_grad", False) and getattr(b, "requires_grad", False)
-
-
 def _product(held: Held, in_head: bool, function: Any, a: Tensor, b: Any) -> Tensor:
-    """`a * sg(b)` where `b` is a held scale, and else `(sg(a) * b + a * sg(b)) / 2`.
+    """`a * sg(b)` where `b` is a held scale, and else, with `gates`, `(sg(a) b + a sg(b)) / 2`.
 
     Gates and halves are for tokens. A head, which has one row per image, may well multiply two
     predictions. Its weighted sum of tokens has the plain gradient, as a matrix product has.

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from bicam.tracing.backward import linearised
-from bicam.tracing.rules import for_all
-from bicam.tracing.spellings import every_spelling, getter
+from bicam.tracing.functions import every_spelling, for_all, getter
+from bicam.tracing.rules.overrides import linearised
 
 
 def _copied(saved: Tensor) -> Tensor:
@@ -44,6 +43,7 @@ def switches_grad(function: Any) -> bool:
 
 
 def _not_detached(function: Any, x: Tensor) -> Tensor:
+    """`g(x) = g(x.detach())`"""
     return x
 
 

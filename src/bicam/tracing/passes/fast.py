@@ -18,10 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.errors import is_out_of_memory
-from bicam.tracing.attention import ALL, Attention
-from bicam.tracing.backward import linearised
-from bicam.tracing.passes import Pass, Plan, as_leaf
-from bicam.tracing.spellings import every_spelling
+from bicam.tracing.calls.attention import ALL, Attention
+from bicam.tracing.functions import every_spelling
+from bicam.tracing.passes.general import Pass
+from bicam.tracing.passes.options import PassOptions
+from bicam.tracing.rules.overrides import as_leaf, linearised
 from bicam.tracing.structure import Site, Structure
 
 _TWIN = "_bicam_twin"
@@ -49,20 +50,23 @@ def _twin_of(value: Any) -> Twin | None:
 
 @final
 class FastPass(Pass):
-    def __init__(self, structure: Structure, plan: Plan) -> None:
-        super().__init__(structure, plan)
+    """Its result holds only if `dead_ends` has none that the probe did not count too."""
+
+    def __init__(self, structure: Structure, options: PassOptions) -> None:
+        super().__init__(structure, options)
         self.rows = structure.rows or ALL
         self.dead_ends: Counter[int] = Counter()
         """After each attention call, how many operations got a twin and gave none."""
 
     @property
     def _is_past_attention(self) -> bool:
-        return self.calls == len(self.structure.calls)
+        return self.calls_seen == len(self.structure.calls)
 
-    def trace(self, site: Site, attention: Attention) -> Tensor:
-        if len(range(attention.queries)[self.rows]) == attention.queries:
-            return super().trace(site, attention)  # A pool's few queries need no twin.
-        layer, value = self.note(site, attention), attention.value
+    def attend_at(self, site: Site, attention: Attention) -> Tensor:
+        read_queries = range(attention.queries)[self.rows]
+        if len(read_queries) == attention.queries:
+            return super().attend_at(site, attention)  # A pool's few queries need no twin.
+        layer, value = self.keep_layer(site, attention), attention.value
         with torch.no_grad():
             if self._is_past_attention:
                 rows = attention.weights(self.rows).to(value.dtype) @ value
@@ -102,7 +106,7 @@ class FastPass(Pass):
     def _joined(self, result: Tensor, rows: Any, source: Twin) -> Tensor:
         """`result` with `rows` as its twin, if that is what they are."""
         if (axis := _token_axis(result, rows, source)) is None:
-            self.dead_ends[self.calls] += 1
+            self.dead_ends[self.calls_seen] += 1
         else:
             setattr(result, _TWIN, Twin(rows, axis, source.tokens))
         return result
@@ -156,7 +160,7 @@ class FastPass(Pass):
                 if is_small[number] and (at >= 0).any():
                     picked = twin.rows.flatten().index_select(0, at.flatten().clamp(min=0))
                     parts[number] = torch.where(at >= 0, picked.view(at.shape), parts[number])
-        self.dead_ends[self.calls] += sum(not part.requires_grad for part in parts)
+        self.dead_ends[self.calls_seen] += sum(not part.requires_grad for part in parts)
         return parts[0] if isinstance(result, Tensor) else type(result)(parts)
 
 

@@ -5,17 +5,18 @@ from typing import Any, final
 
 from torch import Tensor
 
-from bicam.tracing.attention import Keep
-from bicam.tracing.passes import Flow, Pass, Plan
+from bicam.tracing.calls.attention import Keep
+from bicam.tracing.passes.general import Pass
+from bicam.tracing.passes.options import Flow, PassOptions
 from bicam.tracing.structure import Structure
 
 
 @final
-class Bypass(Pass):
+class HeadPass(Pass):
     """Every block but a pool gives the same `tokens`, so only the head does any work."""
 
     def __init__(self, structure: Structure, tokens: Tensor, keep: Keep) -> None:
-        super().__init__(structure, Plan(keep, Flow.FULL, tokens=True))
+        super().__init__(structure, PassOptions(keep, Flow.FULL, keeps_blocks=True))
         self.tokens = tokens
 
     def run_block(self, forward: Callable[[Tensor], Any], tokens: Tensor) -> Any:

@@ -20,7 +20,9 @@ _OF_TORCH = frozenset(vars(nn.Module()))
 
 
 @final
-class Memory(Generic[Found]):
+class ProbeCache(Generic[Found]):
+    """One model's. It is emptied when a module, a hook or a plain attribute has changed."""
+
     def __init__(self) -> None:
         self._found: dict[Hashable, Found] = {}
         self._signature: tuple[list[int], Settings] | None = None

@@ -1,0 +1,1 @@
+"""Finding each attention call of a pass, however the model writes it."""

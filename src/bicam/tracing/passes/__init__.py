@@ -1,0 +1,1 @@
+"""The ways to run the user's forward for a method."""

@@ -1,0 +1,1 @@
+"""Which pixels each token stems from, and the grid that the tokens form."""

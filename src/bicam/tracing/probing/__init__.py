@@ -1,0 +1,1 @@
+"""Finding a model's `Structure`, or the reason that it has none."""

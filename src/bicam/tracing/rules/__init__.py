@@ -1,0 +1,1 @@
+"""Backward passes other than the true gradient. None changes a forward value."""
