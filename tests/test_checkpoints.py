@@ -20,6 +20,7 @@ from torch import nn
 from zoo import assert_same
 
 import bicam
+from bicam.models.registry import unwrap
 
 INPUTS = torch.randn(2, 3, 32, 48, generator=torch.Generator().manual_seed(0))
 SQUARES = INPUTS[..., :32]
@@ -78,6 +79,14 @@ def test_the_format_before_torch_1_6(tmp_path):
     saved = {"model": vit().state_dict(), "args": argparse.Namespace(rate=0.1)}
     torch.save(saved, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
     assert_is(bicam.load(zoo.timm_vit(), weights=tmp_path / "w.pth"), vit())
+
+
+def test_a_compiled_model_is_unwrapped_and_so_is_its_checkpoint(reload):
+    """Both rest on names that are private to torch."""
+    module = vit()
+    compiled = torch.compile(module)
+    assert unwrap(compiled) is module
+    assert_is(reload(compiled.state_dict()), module)
 
 
 def test_a_pickled_module_is_refused(reload):

@@ -284,3 +284,17 @@ def test_a_changed_configuration_is_noticed(kind):
     assert_same(maps(module), maps())
     entries["flip"] = True
     assert_same(maps(module), maps(images=IMAGES.flip(3)).flip(3))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: F.prelu(x, x.new_full((1,), 0.25)),
+        lambda x: F.rms_norm(x.movedim(1, -1), (3,)).movedim(-1, 1),
+        lambda x: x.log_softmax(1),
+        lambda x: x.flatten(2).unflatten(2, (32, 48)),
+    ],
+    ids=["prelu", "rms_norm", "log_softmax", "reshape"],
+)
+def test_pixels_are_followed_through_operations_that_torch_names_privately(step):
+    assert_same(maps(after(step)), maps(images=step(IMAGES)))

@@ -1,5 +1,6 @@
 import math
 import shutil
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -9,10 +10,14 @@ import torch
 import zoo
 from layouts import make_voc
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from zoo import assert_same
 
 import bicam
+from bicam.explanation import model_structure
+from bicam.images import Inputs
 from bicam.models.identity import identify
+from bicam.tracing import MaskedPass
 from bicam.training.shapley import masked_logits, random_masks, shapley_kernel
 
 SQUARE = bicam.Preprocess((32, 32), mean=(0.5,) * 3, std=(0.25,) * 3)
@@ -80,6 +85,26 @@ def test_the_reported_accuracy_is_the_saved_models_on_the_held_out_photos(colour
     right = [label == [path.parent.name] for label, path in zip(labels, paths, strict=True)]
     assert 0.6 < report["accuracy"] == pytest.approx(np.mean(right))
     assert report["accuracy"] < 0.9
+
+
+def test_the_learning_rate_warms_up_and_then_follows_a_cosine(colours, tmp_path):
+    rates = []
+    with register_optimizer_step_pre_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"])):
+        bicam.train("head", backbone(), colours, tmp_path, epochs=5, learning_rate=0.1)
+    cosine = [0.05 * (1 + math.cos(math.pi * step / 20)) for step in range(20)]
+    assert rates == pytest.approx([cosine[0] / 2, *cosine[1:]])
+
+
+def test_hiding_patches_keeps_the_models_own_boolean_mask():
+    seen = torch.ones(17, 17, dtype=torch.bool)
+    seen[:, 9:] = False
+    net, inputs = backbone().module, torch.randn(2, 3, 32, 32)
+    for block in net.blocks:
+        block.attn.forward = partial(lambda own, x, **_: own(x, attn_mask=seen), block.attn.forward)
+    structure = model_structure(bicam.load(net), Inputs(inputs), "bicam")
+    with torch.no_grad():
+        nothing_hidden = MaskedPass(structure, torch.ones(2, 16, dtype=torch.bool))
+        assert_same(nothing_hidden.run(lambda: net(inputs)), net(inputs))
 
 
 def test_a_broken_photo_is_left_out_and_an_unsavable_model_refused_at_once(folders, tmp_path):

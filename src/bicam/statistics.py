@@ -7,38 +7,39 @@ from numpy.typing import ArrayLike
 
 
 class Ranking(NamedTuple):
-    """At each distinct threshold, from high to low: the hits and misses at or above it."""
+    """Scores, with which of them should be high. There must be some of both kinds."""
 
-    thresholds: np.ndarray
-    hits: np.ndarray
-    false_alarms: np.ndarray
+    scores: np.ndarray
+    truth: np.ndarray
 
     @classmethod
     def of(cls, scores: ArrayLike, truth: ArrayLike) -> "Ranking":
-        order = np.argsort(scores)[::-1]
-        ranked, hit = np.asarray(scores)[order], np.asarray(truth, bool)[order]
-        last = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))
-        return cls(ranked[last], hit.cumsum()[last], (~hit).cumsum()[last])
+        return cls(np.asarray(scores), np.asarray(truth, bool))
+
+    def _curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        from sklearn.metrics import roc_curve
+
+        return roc_curve(self.truth, self.scores, drop_intermediate=False)
 
     @property
     def roc(self) -> tuple[np.ndarray, np.ndarray]:
         """The false-alarm and detection rates, from (0, 0) on."""
-        alarms, hits = (np.append(0, n) / max(n[-1], 1) for n in (self.false_alarms, self.hits))
-        return alarms, hits
+        return self._curve()[:2]
 
     @property
     def auroc(self) -> float:
-        alarms, hits = self.roc
-        return float(np.diff(alarms) @ (hits[1:] + hits[:-1]) / 2)
+        from sklearn.metrics import auc
+
+        return float(auc(*self.roc))
 
     @property
     def average_precision(self) -> float:
-        return float(np.diff(self.roc[1]) @ (self.hits / (self.hits + self.false_alarms)))
+        return average_precision(self.scores, self.truth)
 
     @property
     def youden_threshold(self) -> float:
-        alarms, hits = self.roc
-        return float(self.thresholds[(hits - alarms)[1:].argmax()])
+        alarms, hits, thresholds = (values[1:] for values in self._curve())  # The first flags none.
+        return float(thresholds[(hits - alarms).argmax()])
 
     def detection_rate(self, false_alarm_rate: float) -> float:
         alarms, hits = self.roc
@@ -46,7 +47,11 @@ class Ranking(NamedTuple):
 
 
 def average_precision(scores: ArrayLike, truth: ArrayLike) -> float:
-    return Ranking.of(scores, truth).average_precision
+    """Zero where there is nothing to find."""
+    from sklearn.metrics import average_precision_score
+
+    truth = np.asarray(truth, bool)
+    return float(average_precision_score(truth, scores)) if truth.any() else 0.0
 
 
 def interval(values: ArrayLike) -> tuple[float, float | None]:

@@ -33,8 +33,8 @@ def score_table(rankings: Rankings) -> Rows:
         {
             "attack": attack,
             "score": score,
-            "attacked": int(ranking.hits[-1]),
-            "clean": int(ranking.false_alarms[-1]),
+            "attacked": int(ranking.truth.sum()),
+            "clean": int((~ranking.truth).sum()),
             "auroc": ranking.auroc,
             "aupr": ranking.average_precision,
             "detected_at_5%": ranking.detection_rate(0.05),

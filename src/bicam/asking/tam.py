@@ -29,7 +29,12 @@ class Tam:
         self._places, self.canvas = places, Canvas(chat.views, places.grid, chat.size)
         states: list[Tensor] = []
         decoder = chat.writer.get_decoder()
-        with decoder.register_forward_hook(lambda *call: states.append(call[2][0][0])):
+
+        def keep_states(module: object, inputs: object, output: Sequence[Tensor]) -> None:
+            (of_the_photo,) = output[0]
+            states.append(of_the_photo)
+
+        with decoder.register_forward_hook(keep_states):
             self.logits = chat.logits(tokens)
         self._start = chat.prompt.shape[1]
         self._ids = torch.tensor([*chat.prompt[0].tolist(), *tokens])

@@ -159,7 +159,8 @@ def read_evidence(
     numbers = {image.key: number for number, image in enumerate(plan.images)}
     photos, by_class = [], dict[int, list[Evidence]]()
     for row, called in _rows(plan, verdicts):
-        image = plan.images[number := numbers[row["path"]]]
+        number = numbers[row["path"]]
+        image = plan.images[number]
         classes = frozenset({*called, row["true_class"]} - {None})
         content = image.pixels or row["content"]
         photos.append(Photo(content, image.key, number, image.file, row["digest"], classes))

@@ -48,7 +48,7 @@ def read(root: Path, split: str) -> Dataset:
         content = json.loads(read_text(path))
         categories = sorted(content["categories"], key=lambda category: category["id"])
         index = {category["id"]: position for position, category in enumerate(categories)}
-        objects = defaultdict(list)
+        objects = defaultdict(list)  # pycocotools' index prints, and labels need no extra.
         for note in content["annotations"]:
             objects[note["image_id"]].append((index[note["category_id"]], note["segmentation"]))
         samples = [

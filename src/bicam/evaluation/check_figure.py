@@ -26,7 +26,9 @@ def plot_checks(checks: Sequence[Check], limit: int = LIMIT) -> Figure:
     rows = [_row(*each, named) for each in islice(maps, limit)]
     total = sum(check.before.numel() for check in checks)
     note = "The random figure is the mean of three draws, of which one is shown."
-    return draw_maps(rows, note + f" The first {limit} of {total} maps." * (total > limit))
+    if total > limit:
+        note += f" The first {limit} of {total} maps."
+    return draw_maps(rows, note)
 
 
 def _row(check: Check, image: int, index: int, named: bool) -> Row:

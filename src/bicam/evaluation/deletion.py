@@ -45,7 +45,8 @@ class Faithfulness:
     mif: Curves
 
     def _measure(self, measure: str | None) -> str:
-        check_choice("measure", measure := measure or next(iter(self.lif)), self.lif)
+        measure = measure or next(iter(self.lif))
+        check_choice("measure", measure, self.lif)
         return measure
 
     def areas(self, measure: str | None = None) -> tuple[Tensor, Tensor]:

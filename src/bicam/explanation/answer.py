@@ -38,7 +38,7 @@ class Answer:
         for number, (start, end) in enumerate(self.spans):
             pieces += [(self.text[done:start], None), (self.text[start:end], number)]
             done = end
-        pieces.append((self.text[done:] + " …" * self.cut_short, None))
+        pieces.append((self.text[done:] + (" …" if self.cut_short else ""), None))
         return [piece for piece in pieces if piece[0]]
 
     def most_dependent(self, words: list[int], limit: int) -> list[int]:

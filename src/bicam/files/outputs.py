@@ -57,7 +57,8 @@ def unused_path(folder: Path, stem: str, suffix: str) -> Path:
 
 
 def records_format(path: PathLike) -> str:
-    check_choice(f"the extension of {path}", suffix := Path(path).suffix.lower(), (".csv", ".json"))
+    suffix = Path(path).suffix.lower()
+    check_choice(f"the extension of {path}", suffix, (".csv", ".json"))
     return suffix
 
 

@@ -87,7 +87,7 @@ class Timm(Adapter):
         return True
 
     def save(self, module: Any, folder: Path) -> None:
-        from timm.models._hub import save_for_hf
+        from timm.models import save_for_hf
 
         save_for_hf(module, folder, safe_serialization=True)
 

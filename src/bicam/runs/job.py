@@ -67,7 +67,8 @@ class Job(ABC):
             except NotFiniteError as error:
                 if len(batch) > 1:
                     raise
-                results = [{"error": storable(f"{good[0][0][key]}: {error}")}]
+                ((row, _),) = good
+                results = [{"error": storable(f"{row[key]}: {error}")}]
             for (row, _), result in zip(good, results, strict=True):
                 row.update(result)
             return pa.Table.from_pylist([row for row, _ in batch], self.schema)

@@ -110,10 +110,11 @@ class ScanRun:
     def _worst(self, limit: int, *columns: str) -> list[dict[str, Any]]:
         """The rows with the largest errors, or the most confident mistakes."""
         if self._has_values:
-            rows = self.rows("path", *columns, rank := "absolute_error")
-            wrong = (row for row in rows if row[rank] is not None)
+            rank = "absolute_error"
+            wrong = (row for row in self.rows("path", *columns, rank) if row[rank] is not None)
         else:
-            rows = self.rows("path", *columns, "correct", rank := "probability")
+            rank = "probability"
+            rows = self.rows("path", *columns, "correct", rank)
             wrong = (row for row in rows if row["correct"] is False)
         return heapq.nlargest(limit, wrong, key=lambda row: row[rank])
 
@@ -237,7 +238,7 @@ class ScanRun:
             )
             for i in shown
         ]
-        note = f"The {limit} largest of {len(means)} classes." * (len(means) > limit)
+        note = f"The {limit} largest of {len(means)} classes." if len(means) > limit else ""
         return draw_maps([Row(_grey(shape), "", panels)], note, photos=False)
 
     def report(

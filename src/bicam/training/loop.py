@@ -3,16 +3,23 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, final
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from bicam.batching import in_batches
 from bicam.errors import BicamError
 from bicam.training.checkpoints import Checkpoints
 
 Progress = Callable[[int, int, str], None]
+
+
+def _warm_then_cosine(steps: int, step: int) -> float:
+    """The share of the learning rate: it rises over the first tenth, within a falling cosine."""
+    return min(1, 10 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
 @final
@@ -47,20 +54,18 @@ class Trainer:
         optimiser = torch.optim.AdamW(rates, weight_decay=0.05, foreach=True)
         per_epoch = math.ceil(count / self.batch_size)
         total, at_once = epochs * per_epoch, self.batch_size
-        for epoch in range(self.checkpoints.resume(stage, trained, optimiser), epochs):
+        schedule = LambdaLR(optimiser, partial(_warm_then_cosine, total))
+        done = self.checkpoints.resume(stage, trained, optimiser)
+        schedule.last_epoch = done * per_epoch  # It counts steps.
+        for epoch in range(done, epochs):
             torch.manual_seed(self.seed * 100_003 + epoch)
             order = torch.randperm(count).split(self.batch_size)
             for step, batch in enumerate(batches(order), epoch * per_epoch):
-                warm, cool = (
-                    min(1, 10 * (step + 1) / total),
-                    (1 + math.cos(math.pi * step / total)) / 2,
-                )
-                for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
-                    group["lr"] = rate * warm * cool
                 optimiser.zero_grad()
                 at_once = self._accumulate(stage, loss, batch, [*trained.parameters()], at_once)
                 nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
                 optimiser.step()
+                schedule.step()
                 self.progress(step + 1, total, stage)
             self.checkpoints.save(stage, epoch + 1, trained, optimiser)
         optimiser.zero_grad()
