@@ -60,8 +60,7 @@ def show(results: list[dict], name: str) -> None:
         for reading in READINGS:
             for which, some in (("all", results), ("successes", successes)):
                 before, after = (np.array([r[v][reading] for r in some]) for v in ("clean", kind))
-                change, is_attacked = after - before, np.arange(2 * len(some)) >= len(some)
-                auroc = Ranking.of(np.append(before, after), is_attacked).auroc
+                change, auroc = after - before, Ranking.between(before, after).auroc
                 row(
                     kind,
                     reading,

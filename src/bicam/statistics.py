@@ -16,6 +16,11 @@ class Ranking(NamedTuple):
     def of(cls, scores: ArrayLike, truth: ArrayLike) -> "Ranking":
         return cls(np.asarray(scores), np.asarray(truth, bool))
 
+    @classmethod
+    def between(cls, low: np.ndarray, high: np.ndarray) -> "Ranking":
+        """From the scores that should be low, and those that should be high."""
+        return cls(np.append(low, high), np.arange(len(low) + len(high)) >= len(low))
+
     def _curve(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         from sklearn.metrics import roc_curve
 

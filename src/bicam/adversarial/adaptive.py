@@ -2,11 +2,10 @@
 
 from itertools import count
 
-import torch
 from torch import Tensor
 
 from bicam.adversarial.attacks import Classifier, descend, log_odds
-from bicam.adversarial.instability import logit_distance, unmasked
+from bicam.adversarial.instability import logit_distance, own_and_viewed
 from bicam.adversarial.views import draw_views
 
 WRONG_ENOUGH = -8.0
@@ -24,8 +23,7 @@ def adaptive(
 
     def loss(pixels: Tensor) -> Tensor:
         views = draw_views(f"attacker {next(draws)}")
-        own, *others = (unmasked(classify(x)) for x in (pixels, *(v.of(pixels) for v in views)))
-        viewed = torch.stack(others).mean(0)
+        own, viewed = own_and_viewed(map(classify, (pixels, *(v.of(pixels) for v in views))))
         rightness = sum(log_odds(z, truth).clamp(min=WRONG_ENOUGH) for z in (own, viewed))
         return rightness + logit_distance(own, viewed, task)
 

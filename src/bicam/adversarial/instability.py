@@ -5,7 +5,7 @@ attack leaves the logits far from those of the views. A minimal one only just cr
 between two classes, so the views cross back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,10 +19,16 @@ from bicam.models import SINGLE_LABEL, Model
 _MASKED = -1000.0
 
 
-def unmasked(logits: Tensor) -> Tensor:
+def _unmasked(logits: Tensor) -> Tensor:
     """Classes that a model masks take the lowest real logit, or they would swamp the distance."""
     lowest = logits.masked_fill(logits < _MASKED, torch.inf).amin(1, keepdim=True)
     return logits.maximum(lowest)
+
+
+def own_and_viewed(logits: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """From the image's logits and then each view's: the image's, and the views' mean."""
+    own, *others = map(_unmasked, logits)
+    return own, torch.stack(others).mean(0)
 
 
 def logit_distance(a: Tensor, b: Tensor, task: str) -> Tensor:
@@ -45,9 +51,8 @@ def instability(model: Model, inputs: Inputs, views: Sequence[View]) -> Tensor:
     if not pixels.isfinite().all():
         raise NotFiniteError("the input holds NaN or infinity")
     readings = [model.infer(inputs.showing(x)) for x in (pixels, *(v.of(pixels) for v in views))]
-    own, *others = (unmasked(reading.columns) for reading in readings)
-    viewed, task = torch.stack(others).mean(0), readings[0].readout.task
+    own, viewed = own_and_viewed(reading.columns for reading in readings)
     if not (own.isfinite().all() and viewed.isfinite().all()):
         raise NotFiniteError(f"the output of {model.name} holds NaN or infinity")
-    features = logit_distance(own, viewed, task), overturning(own, viewed)
+    features = logit_distance(own, viewed, readings[0].readout.task), overturning(own, viewed)
     return torch.stack(features, dim=1).cpu()

@@ -22,9 +22,9 @@ def rankings_of(clean: Rows, successes: ByVersion, screened: ByVersion) -> Ranki
     for attack, rows in successes.items():
         if attack in screened:
             both = (_column(screened[version], "detector") for version in (CLEAN, attack))
-            found[attack]["detector"] = _ranking(*both)
+            found[attack]["detector"] = Ranking.between(*both)
         for score, name in _SIMPLE_SCORES.items():
-            found[attack][score] = _ranking(_column(clean, name), _column(rows, name))
+            found[attack][score] = Ranking.between(_column(clean, name), _column(rows, name))
     return found
 
 
@@ -63,13 +63,9 @@ def _column(rows: Rows, name: str) -> np.ndarray:
     return np.array([row[name] for row in rows])
 
 
-def _ranking(clean: np.ndarray, changed: np.ndarray) -> Ranking:
-    return Ranking.of(np.append(clean, changed), np.arange(len(clean) + len(changed)) >= len(clean))
-
-
 def _paper_row(version: str, change: np.ndarray) -> Row:
     """A clean photo's change from itself is exactly zero."""
-    ranking = _ranking(np.zeros_like(change), change)
+    ranking = Ranking.between(np.zeros_like(change), change)
     return {
         "change": version,
         "n": len(change),
@@ -78,5 +74,5 @@ def _paper_row(version: str, change: np.ndarray) -> Row:
         "auroc": ranking.auroc,
         "aupr": ranking.average_precision,
         "youden_threshold": ranking.youden_threshold,
-        "auroc_of_magnitude": _ranking(np.zeros_like(change), np.abs(change)).auroc,
+        "auroc_of_magnitude": Ranking.between(np.zeros_like(change), np.abs(change)).auroc,
     }

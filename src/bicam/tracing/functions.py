@@ -64,8 +64,12 @@ def in_place(rule: Rule, function: Any, x: Tensor, /, *args: Any, **kwargs: Any)
     return x.copy_(rule(function, x.clone(), *args, **kwargs))
 
 
+def has_graph(x: Any) -> bool:
+    return getattr(x, "requires_grad", False)
+
+
 def both_in_graph(a: Any, b: Any) -> bool:
-    return getattr(a, "requires_grad", False) and getattr(b, "requires_grad", False)
+    return has_graph(a) and has_graph(b)
 
 
 def in_graph(args: tuple[Any, ...]) -> bool:

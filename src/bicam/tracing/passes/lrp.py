@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from bicam.models.freezing import overriding
 from bicam.models.registry import merged_linear
 from bicam.tracing.calls.attention import Attention
-from bicam.tracing.functions import Rule, every_spelling, for_all, in_place
+from bicam.tracing.functions import Rule, every_spelling, for_all, has_graph, in_place
 from bicam.tracing.passes.general import Pass
 from bicam.tracing.passes.options import Flow, PassOptions
 from bicam.tracing.passes.result import gradients
@@ -51,10 +51,6 @@ class _TwoWays(torch.autograd.Function):
         return None, None, incoming[0], *ctx.nothing
 
 
-def _has_graph(x: Any) -> bool:
-    return getattr(x, "requires_grad", False)
-
-
 @final
 class _Sharing:
     """LRP's rules as a table for a pass. It holds no pass, so each is freed at once."""
@@ -83,9 +79,9 @@ class _Sharing:
             return in_place(partial(self._rule, rule, operands), function, *args, **kwargs)
         if (alpha := kwargs.pop("alpha", 1)) != 1:
             a, b = args
-            args = a, self._unchanged(b * alpha, b) if _has_graph(b) else b * alpha
+            args = a, self._unchanged(b * alpha, b) if has_graph(b) else b * alpha
         value = function(*args, **kwargs)
-        live = [arg for arg in args[:operands] if _has_graph(arg)]
+        live = [arg for arg in args[:operands] if has_graph(arg)]
         if rule is lrp.halves:
             live = [arg for arg in live if not hasattr(arg, _GATE)] or live[:1]
         if rule is None or len(live) < operands:
@@ -108,7 +104,7 @@ class _Sharing:
 
     def _kept(self, x: Any) -> Any:
         """`x` as it is at present, whatever the model later writes into it."""
-        if not _has_graph(x):
+        if not has_graph(x):
             return x
         return x.detach().clone() if self.structure.in_place else x.detach()
 

@@ -146,7 +146,7 @@ class Survey(AttentionMode):
             self._origins.note_export(args[0])
         if not in_graph(args):
             result = function(*args, **kwargs)
-            return result if self._has_site() else rejoined(result, args)
+            return result if self.placed else rejoined(result, args)
         version = args[0]._version if in_graph(args[:1]) else None
         if rule := UNBLOCKING.get(function):
             result = rule(function, *args, **kwargs)
@@ -161,10 +161,7 @@ class Survey(AttentionMode):
             self.convolutions.append(len(self.calls))
         if not in_graph(args[:1]):
             return result
-        return self.gaps.checked(function, result, self._running[-1], self._has_site())
-
-    def _has_site(self) -> bool:
-        return any(call.keys for call in self.calls)
+        return self.gaps.checked(function, result, self._running[-1], bool(self.placed))
 
     def attend(self, attention: Attention) -> Tensor:
         value = attention.value
