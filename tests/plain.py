@@ -63,7 +63,8 @@ class Recorder:
         return self.matmul(self.softmax(scores if attn_mask is None else scores + attn_mask), v)
 
     def multi_head(self, module, inputs):
-        parts = map(F.linear, inputs, module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3))
+        weights, biases = module.in_proj_weight.chunk(3), module.in_proj_bias.chunk(3)
+        parts = map(F.linear, inputs, weights, biases, strict=True)
         q, k, v = (p.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for p in parts)
         return module.out_proj(self.fused(q, k, v).transpose(1, 2).flatten(2))
 

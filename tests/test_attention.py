@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from torch import nn
+from torch.jit._trace import trace  # Public only in the older releases that bicam supports.
 from zoo import Wrapper, assert_same
 
 import bicam
@@ -279,7 +280,7 @@ def video():
         (lambda: around(lambda f, x: f(torch.from_numpy(x.numpy()))), "NumPy"),
         (lambda: around(lambda f, x: f(x + x.flip(3))), "no regular grid"),
         (lambda: around(lambda f, x: f(x[..., :16]) + f(x[..., 32:]), img_size=(32, 16)), "crops"),
-        (lambda: torch.jit.trace(zoo.build()[0], zoo.build()[1]), "TorchScript"),
+        (lambda: trace(zoo.build()[0], zoo.build()[1]), "TorchScript"),
     ],
 )
 def test_a_refusal_names_the_true_cause(build, message, inputs):

@@ -75,10 +75,13 @@ def test_what_lies_beside_the_weights_is_passed_over(reload):
     assert_is(reload({"net": tuned.state_dict(), **extras}), tuned)
 
 
-def test_the_format_before_torch_1_6(tmp_path):
+def test_the_format_before_torch_1_6_loads_once_it_is_converted_as_the_error_says(tmp_path):
     saved = {"model": vit().state_dict(), "args": argparse.Namespace(rate=0.1)}
     torch.save(saved, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
-    assert_is(bicam.load(zoo.timm_vit(), weights=tmp_path / "w.pth"), vit())
+    with pytest.raises(bicam.BicamError, match=r"before 1\.6"):
+        bicam.load(zoo.timm_vit(), weights=tmp_path / "w.pth")
+    torch.save(torch.load(tmp_path / "w.pth", weights_only=False), tmp_path / "new.pth")
+    assert_is(bicam.load(zoo.timm_vit(), weights=tmp_path / "new.pth"), vit())
 
 
 def test_a_compiled_model_is_unwrapped_and_so_is_its_checkpoint(reload):

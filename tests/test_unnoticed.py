@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import zoo
 from torch import nn
+from torch.jit._script import script  # Public only in the older releases that bicam supports.
 from zoo import Wrapper, assert_same
 
 import bicam
@@ -92,10 +93,10 @@ def test_the_true_cause(kernel, cause, build):
 def test_torchscript_among_plain_blocks_even_once_it_is_optimised(form, runs):
     module, inputs = zoo.build()
     if form == "function":
-        module = one_block(torch.jit.script(own.by_matmul))
+        module = one_block(script(own.by_matmul))
     else:
         module.blocks[1].attn.fused_attn = form == "fused"
-        module.blocks[1] = torch.jit.script(module.blocks[1])
+        module.blocks[1] = script(module.blocks[1])
     for _ in range(runs):
         module(inputs[:2])
     for _ in range(3):

@@ -5,15 +5,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby, islice
 from os import cpu_count
-from typing import TypeVar
 
 from bicam.errors import is_out_of_memory
 
-T = TypeVar("T")
-U = TypeVar("U")
 
-
-def in_batches(
+def in_batches[T, U](
     work: Callable[[list[T]], U],
     items: Iterable[T],
     size: Callable[[T], int],
@@ -49,13 +45,7 @@ def in_batches(
                     waiting += [batch[half:], batch[:half]]
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    while chunk := list(islice(rest, size)):
-        yield chunk
-
-
-def read_ahead(function: Callable[[T], U], items: Iterable[T], depth: int) -> Iterator[U]:
+def read_ahead[T, U](function: Callable[[T], U], items: Iterable[T], depth: int) -> Iterator[U]:
     """`map` on threads, never more than `depth` items ahead of the consumer."""
     pool = ThreadPoolExecutor(min(8, cpu_count() or 1))
     waiting: deque[Future[U]] = deque()

@@ -13,11 +13,11 @@ class Ranking(NamedTuple):
     truth: np.ndarray
 
     @classmethod
-    def of(cls, scores: ArrayLike, truth: ArrayLike) -> "Ranking":
+    def of(cls, scores: ArrayLike, truth: ArrayLike) -> Ranking:
         return cls(np.asarray(scores), np.asarray(truth, bool))
 
     @classmethod
-    def between(cls, low: np.ndarray, high: np.ndarray) -> "Ranking":
+    def between(cls, low: np.ndarray, high: np.ndarray) -> Ranking:
         """From the scores that should be low, and those that should be high."""
         return cls(np.append(low, high), np.arange(len(low) + len(high)) >= len(low))
 

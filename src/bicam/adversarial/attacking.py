@@ -69,7 +69,7 @@ class Attacked:
         notes.add_text("Software", mark("attacked photo"))
         save_output(path, "attacked photo", png(self.image, notes), [self.source])
 
-    def plot(self, model: Source, **options: Any) -> "Figure":
+    def plot(self, model: Source, **options: Any) -> Figure:
         """The clean and the attacked maps of both predictions. `options` go to `explain`."""
         loaded, both = load(model), [self.clean, self.image]
         predicted = loaded.predict(both, inputs=self.inputs).argmax(1)

@@ -57,7 +57,7 @@ class Benchmark:
     skipped: list[str]
     """The dataset's files that are not images."""
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         from bicam.drawing import Chart, draw_curves
 
         if not self.rankings:

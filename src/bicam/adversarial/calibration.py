@@ -22,7 +22,7 @@ class Scale(NamedTuple):
     offset: float = 0.0
 
     @classmethod
-    def of(cls, clean: Tensor) -> "Scale":
+    def of(cls, clean: Tensor) -> Scale:
         if (clean.std(0) < 1e-3).all():
             raise BicamError(
                 "the calibration images are all alike to the model: give varied ones, and check "

@@ -53,7 +53,7 @@ class Detector:
         batch_size: int | None = None,
         progress: Progress | None = None,
         failures: list[str] | None = None,
-    ) -> "Detector":
+    ) -> Detector:
         """Calibrate on a few hundred clean images, like those that it will see.
 
         Args:
@@ -156,7 +156,7 @@ class Detector:
         save_tensors(path, "detector", VERSION, tensors, fields, private=True)
 
     @classmethod
-    def load(cls, path: PathLike, model: Source) -> "Detector":
+    def load(cls, path: PathLike, model: Source) -> Detector:
         """Open a detector for the model that it was fitted on."""
         tensors, fields = load_tensors(path, "detector", VERSION)
         loaded = replace(load(model), stated_task=fields["task"])

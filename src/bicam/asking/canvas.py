@@ -42,12 +42,14 @@ class Canvas:
     def __init__(self, views: Views, grid: Grid, size: tuple[int, int]) -> None:
         photo = [Axis(1, 0, side) for side in size]
         parts = {
-            number: Grid(*map(_snapped, _in_photo(grid, views.size, box), photo))
+            number: Grid(*map(_snapped, _in_photo(grid, views.size, box), photo, strict=True))
             for number, box in enumerate(views.boxes)
             if box
         }
         self.grid = down, across = covering(parts.values())
-        self._parts = {n: Grid(*map(_snapped, part, self.grid)) for n, part in parts.items()}
+        self._parts = {
+            n: Grid(*map(_snapped, part, self.grid, strict=True)) for n, part in parts.items()
+        }
         tall, wide = down.end - down.start, across.end - across.start
         self.geometry = Geometry(size, Box(down.start, across.start, tall, wide))
 

@@ -46,7 +46,7 @@ class Chat:
         self.prompt: Tensor = self.inputs["input_ids"]
         self._check_length(1)
 
-    def without_photo(self) -> "Chat":
+    def without_photo(self) -> Chat:
         return Chat(self.model, self.modules, None, self.question)
 
     @cached_property

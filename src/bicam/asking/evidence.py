@@ -31,7 +31,7 @@ class Settings(NamedTuple):
     """The deviation of a Gaussian blur, in patches."""
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> "Settings":
+    def of(cls, given: dict[str, Any]) -> Settings:
         if unknown := given.keys() - cls._fields:
             known = ", ".join(cls._fields)
             raise BicamError(f"ask has no setting {min(unknown)!r}; its settings: {known}")

@@ -114,7 +114,7 @@ def _kept(redness: Tensor, tokens: Tensor) -> dict[str, Any]:
     shuffled = _shuffled(len(redness))
     others = shuffled[~np.isin(shuffled, red)]
     cells = np.append(red, others[: min(math.ceil(len(redness) * OTHER_SHARE), MOST_OTHERS)])
-    chosen = F.normalize(tokens.flatten(0, 1)[cells], p=torch.inf, dim=1)
+    chosen = F.normalize(tokens.flatten(0, 1)[cells.tolist()], p=torch.inf, dim=1)
     content = (chosen * 127).round().char().numpy().tobytes()
     return {"grid": tokens.shape[:2], "cells": cells.tolist(), "red": len(red), "tokens": content}
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import batched, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from bicam.auditing.evidence import Evidence, Photo
 from bicam.auditing.tokens import Space
-from bicam.batching import chunks
 
 PER_CLASS = 3
 FEWEST_PHOTOS = 4
@@ -110,7 +109,7 @@ def _patterns(
     if not (looks := _looks(patches, _seeds(sample, patches, elsewhere))):
         return []
     centres = torch.stack([look.centre for look, _ in looks])
-    parts = (_described(some, space) @ centres.T for some in chunks(evidence, 256))
+    parts = (_described(some, space) @ centres.T for some in batched(evidence, 256, strict=False))
     cosines = torch.cat([part.amax(1) for part in parts])
     patterns = []
     for (look, (photo, patch)), own in zip(looks, cosines.T, strict=True):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from bicam.methods import DEFAULT
 from bicam.models import Model
 from bicam.tracing import Grid, PassOptions, Site, Structure, Tracer, first_tensor
 
-T = TypeVar("T")
 _MOST_CHANNELS = 192
 """Wider tokens are projected to this, so that a photo takes the same room with any model."""
 _DAMPING = 0.3
@@ -30,7 +29,7 @@ class Tokens(NamedTuple):
     grid: Grid
 
 
-def tokens_during(work: Callable[[], T], model: Model, inputs: Inputs) -> tuple[T, Tokens]:
+def tokens_during[T](work: Callable[[], T], model: Model, inputs: Inputs) -> tuple[T, Tokens]:
     """The result of `work`, whose first pass must be of `inputs`, and that pass's tokens."""
     structure = model_structure(model, inputs.to(model.device), DEFAULT)
     site = _middle(structure)
@@ -104,7 +103,7 @@ class Space(NamedTuple):
     whitening: Tensor
 
     @classmethod
-    def fit(cls, photos: Sequence[Tensor]) -> "Space":
+    def fit(cls, photos: Sequence[Tensor]) -> Space:
         """From the tokens of some photos, each `[rows, cols, channels]`."""
         tokens = torch.stack([_resized(photo, photos[0].shape[:2]) for photo in photos])
         usual = tokens.mean(0)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 from random import Random
-from typing import Any, NamedTuple, TypeVar, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,6 @@ VERSION = 1
 REMOVALS, PASTINGS = ("removed", "removed_control"), ("pasted", "pasted_control")
 MARGINS = (*REMOVALS, *PASTINGS)
 _MASK_SIDE = 56
-T = TypeVar("T")
 Corners = tuple[int, int, int, int]
 
 
@@ -155,7 +154,7 @@ class Testing(Job):
             raise NotFiniteError("the output holds NaN or infinity: try float32 or bfloat16")
         return margins
 
-    def _each_batch(
+    def _each_batch[T](
         self, work: Callable[[Batch], T], photos: Sequence[tuple[int, Prepared]]
     ) -> Iterator[T]:
         def run(some: list[tuple[int, Prepared]]) -> T:

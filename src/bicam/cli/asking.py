@@ -99,7 +99,7 @@ def _setting(text: str) -> tuple[str, Any]:
         return key, json.loads(value.lower())
 
 
-def _report(result: "Explanation") -> dict[str, Any]:
+def _report(result: Explanation) -> dict[str, Any]:
     answer = result.answer
     assert answer is not None
     maps = dict(zip(result.classes[0].tolist(), result.values[0].tolist(), strict=True))
@@ -126,7 +126,7 @@ def _report(result: "Explanation") -> dict[str, Any]:
     }
 
 
-def _say_answer(result: "Explanation") -> None:
+def _say_answer(result: Explanation) -> None:
     from bicam.explanation.answer import times
 
     answer, chances = result.answer, result.probabilities[0].tolist()

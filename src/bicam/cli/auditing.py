@@ -68,6 +68,6 @@ def audit(
     return status_after(summary["failed"])
 
 
-def _record(finding: "Finding") -> dict[str, Any]:
+def _record(finding: Finding) -> dict[str, Any]:
     fields = {name: value for name, value in vars(finding).items() if name != "masks"}
     return fields | {"examples": [example._asdict() for example in finding.examples]}

@@ -95,7 +95,7 @@ class ModelFlags:
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. [default: the best]")] = None
     dtype: Annotated[str | None, Option(help="Such as bfloat16.")] = None
 
-    def load(self, headless: bool = False) -> "Model":
+    def load(self, headless: bool = False) -> Model:
         changes = self._preprocessing()
         from bicam.images import Preprocess
         from bicam.models.loading import open_model

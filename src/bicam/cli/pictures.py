@@ -147,7 +147,7 @@ def explain(
 
 
 def _report(
-    results: list["Explanation"], checks: list["Check"], output: Path, in_full: bool
+    results: list[Explanation], checks: list[Check], output: Path, in_full: bool
 ) -> dict[str, Any]:
     first = results[0]
     readout, shown = first.readout, first.readout.shown(first.logits)[0]
@@ -187,7 +187,7 @@ def _report(
     }
 
 
-def _checked(check: "Check", index: int) -> dict[str, Any]:
+def _checked(check: Check, index: int) -> dict[str, Any]:
     names = ("before", "without_red", "without_blue", "without_random", "beats_random")
     found = {name: getattr(check, name)[0, index].item() for name in names}
     return found | {"verdict": check.verdict(0, index)}

@@ -54,7 +54,7 @@ class Check:
         digits = 4 if self.explanation.readout.shows_values else 3
         return [f"{scores[image, index]:.{digits}g}" for scores in each]
 
-    def plot(self) -> "Figure":
+    def plot(self) -> Figure:
         """A row for each of the first 12 maps: the map, and the three images that were run."""
         from bicam.evaluation.check_figure import plot_checks
 

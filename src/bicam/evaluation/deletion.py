@@ -59,7 +59,7 @@ class Faithfulness:
         lif, mif = self.areas(measure)
         return lif - mif
 
-    def plot(self, measure: str | None = None) -> "Figure":
+    def plot(self, measure: str | None = None) -> Figure:
         """The two curves, averaged over the images and classes. A faithful map keeps them apart."""
         from bicam.drawing import Chart, draw_curves
 

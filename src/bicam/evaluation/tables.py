@@ -47,7 +47,7 @@ class Evaluation:
         """Write the records as `.csv` or `.json`."""
         save_records(path, self.records)
 
-    def plot(self, measure: str = "probability") -> "Figure":
+    def plot(self, measure: str = "probability") -> Figure:
         from bicam.drawing import Chart, draw_curves
 
         if not self.curves:

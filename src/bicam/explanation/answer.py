@@ -27,7 +27,7 @@ class Answer:
     """Whether the model had not finished when it reached `max_tokens`."""
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Answer":
+    def from_dict(cls, fields: dict[str, Any]) -> Answer:
         spans, dependence = tuple(map(tuple, fields["spans"])), tuple(fields["dependence"])
         return replace(cls(**fields), spans=spans, dependence=dependence)
 

@@ -35,7 +35,7 @@ class Question:
     """From the images' embeddings, those whose cosines with them are to be explained."""
 
     @classmethod
-    def of(cls, images: int, target: Any, classes: Any, top: Any, versus: Any) -> "Question":
+    def of(cls, images: int, target: Any, classes: Any, top: Any, versus: Any) -> Question:
         if sum(value is not None for value in (target, classes, top)) > 1:
             raise BicamError("give only one of target, classes and top")
         if top is not None:
@@ -59,7 +59,7 @@ class Question:
             classes = [classes]
         return cls(per_image("target", target), classes, top, per_image("versus", versus))
 
-    def about(self, numbers: Sequence[int]) -> "Question":
+    def about(self, numbers: Sequence[int]) -> Question:
         """The question for these of its images. `[0, 0]` asks the first one's of two."""
 
         def picked(entries: list[Any] | None) -> list[Any] | None:

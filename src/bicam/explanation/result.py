@@ -31,7 +31,7 @@ class Explanation(Numbers):
 
     def overlay(
         self, image: int = 0, index: int = 0, *, cmap: Any = None, opacity: float = OPACITY
-    ) -> "Image":
+    ) -> Image:
         """One map over its photo, as an RGB image of the photo's size.
 
         `cmap` is a Matplotlib colour map in place of red and blue; its middle is zero.
@@ -43,13 +43,13 @@ class Explanation(Numbers):
 
     def plot(
         self,
-        *others: "Explanation",
-        ax: "Axes | None" = None,
+        *others: Explanation,
+        ax: Axes | None = None,
         image: int = 0,
         index: int = 0,
         cmap: Any = None,
         opacity: float = OPACITY,
-    ) -> "Figure":
+    ) -> Figure:
         """Each photo and a panel per class, beside those of `others` for the same photos.
 
         It draws at most 12 photos, with the 12 most probable classes of each. Given your own
@@ -77,7 +77,7 @@ class Explanation(Numbers):
         return f"Explanation({self.method}: {images} images, {classes} classes, {rows}x{cols})"
 
     @staticmethod
-    def join(parts: Iterable["Explanation"], most: int) -> "Explanation":
+    def join(parts: Iterable[Explanation], most: int) -> Explanation:
         """One result from those of several batches, of at most so many images in all.
 
         Each part is copied in as it comes, so the maps are never held twice.
@@ -118,7 +118,7 @@ class Explanation(Numbers):
         save_tensors(path, "explanation", VERSION, tensors, fields)
 
     @classmethod
-    def load(cls, path: PathLike) -> "Explanation":
+    def load(cls, path: PathLike) -> Explanation:
         tensors, fields = load_tensors(path, "explanation", VERSION)
         with failing_as(f"{path} is damaged", KeyError, TypeError):
             fields |= {name: tuple(fields[name]) for name in ("names", "sources")}

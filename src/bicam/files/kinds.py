@@ -45,7 +45,7 @@ def _tensors(path: Path) -> str | None:
         with safe_open(path, "np") as file:
             stamp = json.loads((file.metadata() or {})["bicam"])
         return stamp["format"].removeprefix("bicam-")
-    except (SafetensorError, KeyError, TypeError, ValueError):
+    except SafetensorError, KeyError, TypeError, ValueError:
         return None
 
 
@@ -55,7 +55,7 @@ def _picture(path: Path) -> str | None:
     try:
         with Image.open(path) as image:
             software = image.info.get("Software") or image.getexif().get(ExifTags.Base.Software)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+    except OSError, SyntaxError, ValueError, Image.DecompressionBombError:
         return None
     found = re.fullmatch(_MARK.decode(), str(software))
     return found[1] if found else None
@@ -78,7 +78,7 @@ def _is_table(path: Path, head: bytes) -> bool:
             columns = list(dict.fromkeys(k for row in json.loads(path.read_bytes()) for k in row))
         else:
             columns = next(csv.reader([head.splitlines()[0].decode()]))
-    except (csv.Error, TypeError, ValueError):
+    except csv.Error, TypeError, ValueError:
         return False
     return any(
         set(always.split()) <= set(columns) <= {*always.split(), *more.split()}

@@ -33,7 +33,7 @@ def save_tensors(
     path: PathLike,
     kind: str,
     version: int,
-    tensors: Mapping[str, "Tensor"],
+    tensors: Mapping[str, Tensor],
     fields: dict[str, Any],
     private: bool = False,
 ) -> None:
@@ -57,7 +57,7 @@ def save_tensors(
 
 def load_tensors(
     path: PathLike, kind: str, version: int
-) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     from safetensors import safe_open
 
     # Opened twice, as the library calls a file that it may not read a missing one.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 import torch
@@ -21,7 +21,6 @@ from bicam.images.reading import SMALL_SIDE, Photo, small_copy
 from bicam.images.sources import Entry
 
 Progress = Callable[[int, int], None]
-T = TypeVar("T")
 
 
 class Prepared(NamedTuple):
@@ -42,7 +41,7 @@ class Batch:
     """Each image's position among all that were given."""
 
     @classmethod
-    def of(cls, items: Sequence[Prepared], numbers: Sequence[int], extras: Extras) -> "Batch":
+    def of(cls, items: Sequence[Prepared], numbers: Sequence[int], extras: Extras) -> Batch:
         """`extras` has rows for all images, of which `numbers` picks these."""
         device = items[0].input.device
         pixels = torch.stack([item.input.to(device) for item in items])
@@ -87,7 +86,7 @@ def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = Tr
     return Prepared(inputs, geometry, small_copy(photo) if small else None, source)
 
 
-def each_batch(
+def each_batch[T](
     work: Callable[[Batch], T],
     entries: Sequence[Entry],
     preprocess: Callable[[], Preprocess],

@@ -65,6 +65,6 @@ def fingerprint(source: Any) -> str:
     description = io.BytesIO()
     try:
         _Describer(description).dump(source)
-    except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError):
+    except pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError:
         return uuid.uuid4().hex
     return hashlib.sha256(description.getvalue()).hexdigest()

@@ -40,11 +40,11 @@ class Geometry:
     border: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
 
     @classmethod
-    def whole(cls, height: int, width: int) -> "Geometry":
+    def whole(cls, height: int, width: int) -> Geometry:
         return cls((height, width), Box(0, 0, height, width))
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Geometry":
+    def from_dict(cls, fields: dict[str, Any]) -> Geometry:
         pairs: dict[str, Any] = {name: tuple(pair) for name, pair in fields.items()}
         pairs["view"] = Box(*fields["view"])
         return cls(**pairs)

@@ -26,14 +26,14 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.pixels)
 
-    def __getitem__(self, images: Index) -> "Inputs":
+    def __getitem__(self, images: Index) -> Inputs:
         return Inputs(self.pixels[images], rows_of(self.extras, images))
 
-    def showing(self, pixels: Tensor) -> "Inputs":
+    def showing(self, pixels: Tensor) -> Inputs:
         """Changed copies of the same images."""
         return Inputs(pixels, self.extras)
 
-    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Inputs":
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> Inputs:
         """Only floats take the `dtype`, so token ids and masks stay what they are."""
 
         def moved(value: Any) -> Any:

@@ -102,7 +102,7 @@ class Preprocess:
         return ", ".join(steps)
 
     @classmethod
-    def convert(cls, source: Any, value_range: tuple[float, float] | None = None) -> "Preprocess":
+    def convert(cls, source: Any, value_range: tuple[float, float] | None = None) -> Preprocess:
         """From a pipeline, an image processor or any function of a photo, and true to it."""
         from bicam.images.converting import convert
 
@@ -124,7 +124,7 @@ class Preprocess:
         return json.loads(json.dumps(fields))
 
     @classmethod
-    def from_stored(cls, fields: dict[str, Any]) -> "Preprocess":
+    def from_stored(cls, fields: dict[str, Any]) -> Preprocess:
         """A pipeline is code and is not stored: what stands in for it refuses photos."""
         pipeline = Pipeline(None, fields["pipeline"]["name"]) if "pipeline" in fields else None
         return cls(**{"background": _WHITE, **fields, "pipeline": pipeline})

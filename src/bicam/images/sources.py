@@ -114,7 +114,7 @@ def _split(item: Any, skipped: list[str] | None = None) -> list[Entry]:
             "2D images: model input is [B, C, H, W] or [C, H, W]"
         )
     if isinstance(image, tuple | list) or getattr(image, "ndim", 0) == 4:
-        return list(map(Entry, image, _batch_labels(label, len(image))))
+        return list(map(Entry, image, _batch_labels(label, len(image)), strict=True))
     label = _plain(label)
     if is_path(image) and Path(image).is_dir():
         if found := find_images(image, skipped):

@@ -35,6 +35,9 @@ def decode_tiff(file: IO[bytes], name: PathLike) -> Decoded:
             )
         if not by_value or page.bitspersample < 8 or (page.dtype == np.uint8 and has_alpha):
             return decode(file, name, page.index)
+        ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
+        if not page.is_contiguous and max(ends) > tiff.filehandle.size:  # tifffile adds zeros.
+            raise BicamError(f"cannot read {name}: the file is truncated")
         values = page.asarray(squeeze=False)[:, 0]  # [planes, H, W, samples]
         values = np.dstack(list(values))[..., : colours + has_alpha]
         return Decoded(_described(values, page), page.tags.valueof("Orientation", 1))

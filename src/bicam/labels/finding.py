@@ -74,7 +74,7 @@ class Labels:
         return dict(table)
 
     @cached_property
-    def _imagenet(self) -> "Labels":
+    def _imagenet(self) -> Labels:
         """ImageNet's ids and synonyms, if these are ImageNet's classes in its order."""
         if len(self.names) == 1000:
             full = [f"{key} {words}" for key, words in imagenet().items()]

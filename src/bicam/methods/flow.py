@@ -26,7 +26,8 @@ def maximum_flows(capacities: np.ndarray, source: slice, patches: list[int]) -> 
     if len(edges) == 1:
         return capacities[0, source.start]
     # Node 0 is the source, each level's tokens follow from the top down, and the sink is last.
-    levels = sparse.block_diag([edges[0, source], *edges[1:-1], np.ones((tokens, 1), np.int32)])
+    blocks = [edges[0, source], *edges[1:-1], np.ones((tokens, 1), np.int32)]
+    levels = sparse.block_diag([sparse.coo_array(blocks[0]), *blocks[1:]])
     size = levels.shape[0] + 1
     graph = sparse.csr_array((levels.data, (levels.row, levels.col + 1)), shape=(size, size))
     graph.eliminate_zeros()

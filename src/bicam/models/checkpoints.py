@@ -16,6 +16,11 @@ from bicam.models.adapter import State
 
 _SCORING = re.compile(r"loss|criteri|metric|(^|_)(acc|accuracy|train|val|test|weights?)($|_)", re.I)
 _PICKLED = "{} is not a plain state dict, and pickled code is never run: save model.state_dict()"
+_NO_ZIP = (
+    "cannot read the weights {}: the file is incomplete, is no checkpoint, or has the format of "
+    "torch before 1.6, which cannot be read safely. Convert an old file that you trust with "
+    "torch.save(torch.load(OLD, weights_only=False), NEW)"
+)
 _lock = threading.Lock()  # torch keeps one list of allowed classes for the whole process.
 
 
@@ -49,10 +54,11 @@ def _blank_for(name: str) -> type:
 
 def _unpickle(path: Path) -> Any:
     """Tensors and plain containers. Arguments, paths and the like are neither imported nor run."""
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise BicamError(_NO_ZIP.format(path))
     with _lock:
-        names = ["argparse.Namespace"]  # torch cannot list the names in its format before 1.6.
-        if zipfile.is_zipfile(path):
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
         blanks: list[Any] = [(_blank_for(name), name) for name in names]
         with torch.serialization.safe_globals(blanks):
             return torch.load(path, "cpu", weights_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +30,6 @@ from bicam.models.outputs import Output, pick
 from bicam.models.readout import EMBEDDING, MULTI_LABEL, REGRESSION, SINGLE_LABEL, Reading, Readout
 from bicam.models.registry import call, library_model
 from bicam.models.squashing import Squashes
-
-T = TypeVar("T")
 
 
 @final
@@ -132,7 +130,7 @@ class Model:
         )
         return torch.cat(list(batches))
 
-    def each_batch(
+    def each_batch[T](
         self,
         work: Callable[[Batch], T],
         entries: Sequence[Entry],
@@ -183,7 +181,7 @@ class Model:
         library = library_model(self.module)
         return library.adapter.preprocess(library.model, download=True) if library else None
 
-    def as_classifier(self, readout: Readout, what: str) -> "Model":
+    def as_classifier(self, readout: Readout, what: str) -> Model:
         """For work that needs classes. One output with no stated task is then a binary logit."""
         readout.require_classes(what)
         return replace(self, stated_task=MULTI_LABEL) if readout.as_it_is else self

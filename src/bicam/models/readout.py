@@ -32,7 +32,7 @@ class Readout:
     @classmethod
     def of(
         cls, count: int, stated: str | None, names: tuple[str, ...] | None, sigmoid: bool = False
-    ) -> "Readout":
+    ) -> Readout:
         """For `count` outputs, the task that the user stated, and whether a sigmoid follows."""
         if stated == EMBEDDING:
             return cls(EMBEDDING, labels_for(("cosine",), 1))

@@ -6,13 +6,13 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import batched
 from typing import Any, NamedTuple
 from unittest import mock
 
 import pyarrow as pa
 import torch
 
-from bicam.batching import chunks
 from bicam.errors import BicamError, failing_as, import_extra
 from bicam.runs.job import Job, Task
 
@@ -97,7 +97,7 @@ def tables_on_ray(job: Job, tasks: Sequence[Task], basis: str, address: str) -> 
     with connected(address, device) as ray:
         crew = crew_for(device, ray.cluster_resources(), address == LOCAL, job.model.stated_device)
         size = min(job.batch_size * _BATCHES_PER_SHARE, math.ceil(len(tasks) / crew.workers))
-        shares = list(chunks(tasks, size))
+        shares = [list(share) for share in batched(tasks, size, strict=False)]
         if device.type != "cpu":
             job = copy.deepcopy(job)
             job.model.module.cpu()

@@ -4,13 +4,13 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bicam.batching import chunks
 from bicam.errors import BicamError, failing_as
 from bicam.files import PathLike, stamp, unstamp, writing
 
@@ -69,7 +69,7 @@ def read_rows(paths: Sequence[Path], columns: list[str] | None = None) -> list[d
 def rows_in_order(paths: Sequence[Path], columns: list[str] | None) -> Iterator[dict[str, Any]]:
     """One row per key, sorted by key, whichever shards they came to lie in."""
     places = _places(paths)
-    for keys in chunks(sorted(places), ROWS_IN_MEMORY):
+    for keys in batched(sorted(places), ROWS_IN_MEMORY, strict=False):
         by_shard: dict[Path, dict[str, int]] = defaultdict(dict)
         for key in keys:
             path, number = places[key]

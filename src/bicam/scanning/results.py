@@ -217,7 +217,7 @@ class ScanRun:
             counts[index] += 1
         return {index: (totals[index] / count, count) for index, count in sorted(counts.items())}
 
-    def plot_mean_maps(self, limit: int = 40) -> "Figure":
+    def plot_mean_maps(self, limit: int = 40) -> Figure:
         """The mean maps on one scale. Evidence that is always in one place stands out."""
         from bicam.drawing import Panel, Row, draw_maps
 

@@ -30,7 +30,7 @@ class Collection:
     skipped: list[str] = field(default_factory=list)
 
     @classmethod
-    def open(cls, source: Images) -> "Collection":
+    def open(cls, source: Images) -> Collection:
         skipped: list[str] = []
         if not is_path(source):
             return cls(list_images(source, skipped), None, class_names_of(source), skipped)
@@ -45,7 +45,7 @@ class Collection:
             raise BicamError(f"there are no images in {place}")
         return cls(entries, place, None, skipped)
 
-    def describe(self) -> list["Described"]:
+    def describe(self) -> list[Described]:
         """Each entry without its pixels. A dataset is read once for this."""
         return [Described.of(number, entry) for number, entry in enumerate(self.entries)]
 
@@ -61,7 +61,7 @@ class Described:
     label: Any
 
     @classmethod
-    def of(cls, number: int, entry: Entry) -> "Described":
+    def of(cls, number: int, entry: Entry) -> Described:
         if is_path(entry.image):
             file = os.path.abspath(entry.image)
             return cls(storable(file), file, None, entry.label)

@@ -45,7 +45,7 @@ class Photos:
         for inputs, truth in read_ahead(read, order, 2):
             yield inputs.to(self.model.device), truth.to(self.model.device)
 
-    def readable(self, failures: list[str]) -> "Photos":
+    def readable(self, failures: list[str]) -> Photos:
         """Without the photos that would stop a training hours in."""
 
         def check(sample: Sample) -> str | BicamError:

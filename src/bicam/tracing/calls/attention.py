@@ -108,7 +108,7 @@ class Attention:
         """`V` on its own, so that keeping it does not keep `Q` and `K`."""
         return self.value.detach().contiguous()
 
-    def regrouped(self, regroup: Callable[[Tensor], Tensor]) -> "Attention":
+    def regrouped(self, regroup: Callable[[Tensor], Tensor]) -> Attention:
         """With each tensor's leading axes rearranged."""
         names = ("value", "query", "key", "bias", "given_scores", "given_weights")
         tensors = {name: x for name in names if (x := getattr(self, name)) is not None}

@@ -37,7 +37,7 @@ class Grid(NamedTuple):
     def size(self) -> int:
         return self.down.cells * self.across.cells
 
-    def move(self, maps: Tensor, onto: "Grid") -> Tensor:
+    def move(self, maps: Tensor, onto: Grid) -> Tensor:
         """Share each cell's value among the cells that it overlaps, keeping the total."""
         if onto == self:
             return maps
@@ -76,10 +76,10 @@ class TokenMap:
     def placed(self) -> Tensor:
         return self.cells < self.grid.size
 
-    def same_as(self, other: "TokenMap") -> bool:
+    def same_as(self, other: TokenMap) -> bool:
         return self.grid == other.grid and torch.equal(self.cells, other.cells)
 
-    def without_heads(self, keys: int) -> tuple["TokenMap", int]:
+    def without_heads(self, keys: int) -> tuple[TokenMap, int]:
         """The map that heads share, and their number: the groups of keys in a row that agree."""
         by_group = self.cells.view(-1, keys)
         heads = math.gcd(*by_group.unique_consecutive(dim=0, return_counts=True)[1].tolist())

@@ -5,11 +5,10 @@ from collections.abc import Callable, Hashable
 from enum import Enum
 from numbers import Number
 from types import SimpleNamespace
-from typing import Any, Generic, TypeVar, final
+from typing import Any, final
 
 from torch import nn
 
-Found = TypeVar("Found")
 Settings = dict[tuple[int, str], Any]
 
 _MOST_REMEMBERED = 64
@@ -20,7 +19,7 @@ _OF_TORCH = frozenset(vars(nn.Module()))
 
 
 @final
-class ProbeCache(Generic[Found]):
+class ProbeCache[Found]:
     """One model's. It is emptied when a module, a hook or a plain attribute has changed."""
 
     def __init__(self) -> None:
