@@ -96,6 +96,11 @@ def seconds(sides: Sides, rounds: int, warm: bool = True) -> dict[str, float]:
     return {name: statistics.median(each[warm:]) for name, each in times.items()}
 
 
+@torch.no_grad()
+def predict(module: nn.Module, inputs: torch.Tensor) -> list[Any]:
+    return [module(batch) for batch in inputs.split(256)]
+
+
 def megabytes(side: Callable[[], Any]) -> float:
     """The peak above what is held already: on the GPU, or of the process on Linux."""
     gc.collect()
@@ -165,6 +170,15 @@ class Bench:
                 sides["usual"] = partial(usual, "bicam", eager_copy(module), inputs)
                 sides["grad-cam"] = partial(grad_cam(module), inputs, None)
                 self.compare(f"ViT-B, {library}, batch {batch}", sides, batch)
+
+    def throughput(self) -> None:
+        header("Images a second", "Forward", *OURS)
+        for library, build in VIT_B.items():
+            for count in (256, 2560):
+                module, inputs, sides = self.setup(build, count)
+                sides["forward"] = partial(predict, module, inputs)
+                rates = (f"{count / taken:.0f}" for taken in seconds(sides, 5).values())
+                row(f"ViT-B, {library}, {count} images", *rates)
 
     def others(self) -> None:
         header("One image, in forward passes", "Forward, ms", *OURS)

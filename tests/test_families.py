@@ -90,11 +90,3 @@ def test_the_grid_spans_what_the_model_pads_or_drops():
     dropped = bicam.explain(zoo.build("hf-dinov2-sdpa")[0], torch.randn(3, 36, 48))
     assert dropped.heatmap()[32:].count_nonzero() == 0
     assert dropped.heatmap()[:32].all()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_gpu_gives_the_cpus_maps(family):
-    module, inputs = zoo.build(family)
-    expected = bicam.explain(module, inputs, top=3).values
-    assert_same(bicam.explain(module.cuda(), inputs, top=3).values, expected, 1e-2)

@@ -71,19 +71,30 @@ def is_model_input(image: Any) -> bool:
 
 def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = True) -> Prepared:
     """`preprocess` may raise: tensors work where it is unknown."""
+    prepared = _unchecked(image, preprocess, small)
+    if is_model_input(image):
+        _check_range(prepared.input, preprocess)
+    return prepared
+
+
+def _unchecked(image: Photo, preprocess: Callable[[], Preprocess], small: bool) -> Prepared:
     if isinstance(image, Tensor) and is_model_input(image):
         if image.ndim != 3:
             raise BicamError(f"model input is [B, C, H, W] or [C, H, W], not {list(image.shape)}")
-        if magnitude(image) > ALWAYS_PLAUSIBLE:  # Finding the preprocessing may mean a download.
-            known = None
-            with suppress(BicamError):
-                known = preprocess()
-            if known:
-                known.check_input(image)
         return Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
     inputs, geometry, photo = preprocess().apply(image)
     source = str(image) if is_path(image) else None
     return Prepared(inputs, geometry, small_copy(photo) if small else None, source)
+
+
+def _check_range(pixels: Tensor, preprocess: Callable[[], Preprocess]) -> None:
+    """Refuse a user's tensors that were not normalised."""
+    if magnitude(pixels) > ALWAYS_PLAUSIBLE:  # Finding the preprocessing may mean a download.
+        known = None
+        with suppress(BicamError):
+            known = preprocess()
+        if known:
+            known.check_input(pixels)
 
 
 def each_batch[T](
@@ -103,15 +114,22 @@ def each_batch[T](
     image is noted there and left out.
     """
 
+    given_as_input: set[int] = set()
+
     def read(numbered: tuple[int, Entry]) -> tuple[int, Prepared] | None:
         number, entry = numbered
+        if is_model_input(entry.image):
+            given_as_input.add(number)
         with noting(failures):
-            return number, prepare(entry.image, preprocess, small)
+            return number, _unchecked(entry.image, preprocess, small)
         return None
 
     def run(ready: list[tuple[int, Prepared]]) -> T:
         numbers, items = zip(*ready, strict=True)
-        result = work(Batch.of(items, numbers, extras or {}))
+        batch = Batch.of(items, numbers, extras or {})
+        if given_as_input.intersection(numbers):  # Once a batch, since it waits for a GPU.
+            _check_range(batch.inputs.pixels, preprocess)
+        result = work(batch)
         if progress:
             progress(numbers[-1] + 1, len(entries))
         return result
