@@ -168,14 +168,48 @@ def test_a_share_of_a_spreads_gradient_mixes_the_held_and_the_true_one(function,
 
 
 @pytest.mark.parametrize("method", ["bicam", "bicam+"])
-@pytest.mark.parametrize("family", ["timm-vit", "timm-deit-distilled", "timm-vit-mean"])
-def test_more_classes_than_patches_give_the_maps_of_single_classes(method, family):
+@pytest.mark.parametrize(
+    "family", ["timm-vit", "timm-deit-distilled", "timm-vit-mean", "timm-swin"]
+)
+def test_more_classes_than_patches_give_the_maps_of_single_classes(method, family, caplog):
     module, inputs = zoo.build(family)
-    module.reset_classifier(40)
-    everything = bicam.explain(zoo.lively(module), inputs, classes="all", method=method)
+    module.reset_classifier(100)
+    with caplog.at_level("INFO", "bicam"):
+        everything = bicam.explain(zoo.lively(module), inputs, classes="all", method=method)
+    assert everything.values[0, 0].numel() < 100
+    assert "each class takes a backward pass" not in caplog.text
     for target in (0, 39, int(everything.logits[0].argmax())):
         one = bicam.explain(module, inputs, target=target, method=method)
         assert_same(everything.values[:, target], one.values[:, 0])
+
+
+class HalfHidden(torch.autograd.Function):
+    """A user's own operation, whose backward pass is right but has the wrong derivative."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + gradient.detach()
+
+
+class Hidden(HalfHidden):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.parametrize("own", [HalfHidden, Hidden])
+def test_all_classes_are_right_where_a_backward_pass_cannot_be_differentiated(own):
+    def forward(net, x):
+        return net.head(own.apply(net.backbone.forward_features(x).mean(1)))
+
+    module, inputs = zoo.Wrapper(forward, classes=40), zoo.build()[1]
+    everything = bicam.explain(module, inputs, classes="all")
+    assert_same(everything.values[:, 9], bicam.explain(module, inputs, target=9).values[:, 0])
 
 
 @pytest.mark.parametrize(

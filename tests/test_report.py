@@ -264,17 +264,22 @@ def test_long_and_odd_names_stay_whole_and_stay_text(show, model, tmp_path):
 
 
 @in_one_browser
-def test_a_pooled_model_keeps_the_likely_classes_and_the_true_one(show, photo):
-    model = bicam.load(
-        zoo.lively(zoo.timm_vit(global_pool="avg", num_classes=100)), preprocess=zoo.PREPROCESS
-    )
+@pytest.mark.parametrize(
+    ("method", "photos", "has_all"),
+    [("bicam+", 1, True), ("bicam+", 21, False), ("bicam+:fine", 1, False)],
+)
+def test_a_pooled_model_keeps_all_classes_or_the_likely_and_the_true(
+    method, photos, has_all, show, photo
+):
+    net = zoo.lively(zoo.timm_vit(global_pool="avg", num_classes=100))
+    model, fine = bicam.load(net, preprocess=zoo.PREPROCESS), "fine" in method
     last = int(bicam.explain(model, photo).logits.argmin())
-    page = show(bicam.view(model, photo, truth=[last]))
-    assert "most likely of 100 classes are kept" in page.text("#note")
-    assert_same(shown(page), bicam.explain(model, photo, versus=last).values[0, 0], 2e-3)
+    page = show(bicam.view(model, [photo] * photos, truth=[last] * photos, method=method))
+    assert ("most likely of 100 classes are kept" not in page.text("#note")) == has_all
+    expected = bicam.explain(model, photo, versus=last, fine=fine).values[0, 0]
+    assert_same(page.evaluate("Array.from(view.values)"), expected.flatten(), 2e-3)
 
 
-@in_one_browser
 def test_a_regression_shows_values_and_their_difference(show, photo):
     model = scored.regression()
     result = bicam.explain(model, photo)

@@ -33,6 +33,8 @@ class Question:
     """A class per image to add as a last column, if some image would lack its own."""
     others: Callable[[Tensor], Tensor] | None = None
     """From the images' embeddings, those whose cosines with them are to be explained."""
+    with_contrasts: bool = False
+    """Whether the classes' maps are followed by as many again: each class versus the first."""
 
     @classmethod
     def of(cls, images: int, target: Any, classes: Any, top: Any, versus: Any) -> Question:

@@ -1,12 +1,12 @@
 """What a method declares about itself."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, final
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bicam.errors import BicamError
 from bicam.models import Model
@@ -49,6 +49,10 @@ class Method:
     """What the other poolings lack."""
     cost_of: Callable[[Mapping[str, Any]], Cost] = field(default=always(memory=4))
     """From all its settings."""
+    maps_pixels: Callable[[Structure, Iterable[nn.Module], Mapping[str, Any]], bool] = lambda *_: (
+        False
+    )
+    """Whether, with these settings, each class's gradient goes all the way back to the input."""
     network: type[TsCam | VitShapley] | None = None
     """The trained network that the model must be."""
     checks: Mapping[str, Callable[[str, Any], None]] = field(default_factory=dict)

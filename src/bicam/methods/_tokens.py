@@ -11,18 +11,19 @@ from torch import Tensor
 
 from bicam.errors import BicamError
 from bicam.methods.bicam import WINDOW, evidence
-from bicam.tracing import PassOptions, PassResult, Tracer
+from bicam.tracing import PassOptions, PassResult, Read, Tracer
 
 SCRATCH = 2.5
 """A token this many times as long as the median is the model's scratch space."""
 
 
 class Terms(NamedTuple):
-    """Both are `[images, classes, rows, cols]`, on the result's grid."""
+    """A pass, and how its gradients `at` some tensors give the two terms."""
 
-    attended: Tensor
-    tokens: Tensor
     result: PassResult
+    at: list[Tensor]
+    attended: Read
+    tokens: Read
 
 
 def _blocks(result: PassResult) -> PassResult:
@@ -30,7 +31,7 @@ def _blocks(result: PassResult) -> PassResult:
     return PassResult(result.logits, [layer for layer in result.layers if not layer.site.is_pool])
 
 
-def both_terms(tracer: Tracer, options: PassOptions, rivals: float, centring: float) -> Terms:
+def both_terms(tracer: Tracer, options: PassOptions, centring: float) -> Terms:
     """The tokens' terms come from all the chosen sites, and the attention's from the window's."""
     structure, result = tracer.structure, tracer.run_general(options._replace(keeps_blocks=True))
     window, blocks = structure.last_share(WINDOW), _blocks(result)
@@ -39,15 +40,15 @@ def both_terms(tracer: Tracer, options: PassOptions, rivals: float, centring: fl
     upper = PassResult(result.logits, [layer for layer in result.layers if layer.site in window])
     results = [layer.result for layer in blocks.layers]
 
-    def read(gradients: Sequence[Tensor]) -> Tensor:
-        tokens = blocks.token_terms(results, gradients[: len(results)]) / len(results)
-        attended = evidence(upper, gradients[len(results) :], structure.rows, centring)
-        terms = upper.grid.move(attended, result.grid), blocks.grid.move(tokens, result.grid)
-        return torch.stack(terms, dim=1)
+    def attended(gradients: Sequence[Tensor]) -> Tensor:
+        term = evidence(upper, gradients[len(results) :], structure.rows, centring)
+        return upper.grid.move(term, result.grid)
 
-    at = results + [layer.output for layer in upper.layers]
-    both = result.maps(tracer.scores(result.logits, rivals), read, at)
-    return Terms(both[:, :, 0], both[:, :, 1], result)
+    def tokens(gradients: Sequence[Tensor]) -> Tensor:
+        term = blocks.token_terms(results, gradients[: len(results)]) / len(results)
+        return blocks.grid.move(term, result.grid)
+
+    return Terms(result, results + [layer.output for layer in upper.layers], attended, tokens)
 
 
 def trust(result: PassResult) -> Tensor:

@@ -11,11 +11,11 @@ attention, so that every model has such terms. `fine` lets it through `V` down t
 adds each pixel's term.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bicam.errors import BicamError, check_positive, check_share, check_switch
 from bicam.methods._method import Cost, Method
@@ -25,16 +25,23 @@ from bicam.methods.bicam import WINDOW, evidence, rules_for, tempered
 from bicam.tracing import Flow, PassOptions, Pooling, Rules, Structure, Tracer
 
 RIVALS = 0.7
-DIRECT, DIRECT_SPREAD = 2.0, 0.4
-"""The weight of the patches' own terms, which help only with that share of a spread's gradient."""
+DIRECT = 2.0
+"""With `direct`, the weight of the patches' own terms beside the attention's."""
+DIRECT_SPREAD = 0.4
+"""With `direct`, the share of its true gradient that a norm's spread gets."""
 
+# The thorough map's constants. docs/methods.md has its steps.
 FINEST_OF = 5 / 6
-"""The thorough map has the finest grid of these last layers. A first stage's cells are noise."""
+"""Its grid is the finest among this share of the last layers: a first stage's cells are noise."""
 THROUGH_SPREAD, THROUGH_WEIGHTS = 0.3, 0.25
-"""Held norms and weights miss how a model adjusts to a removal, and true gradients are noisy."""
+"""The shares of their true gradients that a norm's spread and attention's weights get.
+
+At 0 the map misses how a model adjusts to a removal, and at 1 it is noisy.
+"""
 POOLED_GATES, POOLED_VALUES = 0.5, 0.6
-"""Where the head reads the patches themselves, less of their credit goes back through attention."""
-CLIP = 0.95
+"""The same for gates and for attention's values, where the head reads the patches themselves."""
+CLAMP_QUANTILE = 0.95
+"""The tokens' terms are limited to this quantile of their sizes."""
 
 
 class Tuning(NamedTuple):
@@ -63,10 +70,15 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
     if not structure.rows and structure.pooling is not Pooling.ATTENTION:
         rules = rules._replace(through_gates=POOLED_GATES, through_values=POOLED_VALUES)
     options = PassOptions(tempered(structure.rows, tuning.temperature), Flow.FULL, sites, rules)
-    attended, tokens, result = both_terms(tracer, options, rivals, tuning.centring)
+    terms = both_terms(tracer, options, tuning.centring)
+    result, scores = terms.result, tracer.scores(terms.result.logits, rivals)
+    both = result.maps(
+        scores, lambda g: torch.stack([terms.attended(g), terms.tokens(g)], 1), terms.at
+    )
+    attended, tokens = both.unbind(2)
     weights = trust(result)[:, None].to(tokens.device)
     attended, tokens = attended * weights, tokens * weights
-    limit = tokens.abs().flatten(2).quantile(CLIP, dim=2)[..., None, None]
+    limit = tokens.abs().flatten(2).quantile(CLAMP_QUANTILE, dim=2)[..., None, None]
     tokens = tokens.clamp(-limit, limit)
     sizes = [term.abs().sum((2, 3), keepdim=True) for term in (attended, tokens)]
     tokens = tokens * sizes[0] / sizes[1].clamp(min=1e-30)
@@ -76,8 +88,11 @@ def _thorough(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Te
 def _direct(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
     structure, rules = tracer.structure, rules._replace(through_spread=DIRECT_SPREAD)
     keep, sites = tempered(structure.rows, tuning.temperature), structure.last_share(WINDOW)
-    terms = both_terms(tracer, PassOptions(keep, Flow.CUT, sites, rules), rivals, tuning.centring)
-    return terms.attended + DIRECT * terms.tokens
+    terms = both_terms(tracer, PassOptions(keep, Flow.CUT, sites, rules), tuning.centring)
+    scores = tracer.scores(terms.result.logits, rivals)
+    return terms.result.linear_maps(
+        scores, lambda g: terms.attended(g) + DIRECT * terms.tokens(g), terms.at
+    )
 
 
 def _suits_direct(structure: Structure) -> bool:
@@ -89,6 +104,14 @@ def _suits_direct(structure: Structure) -> bool:
         return False
     sites = structure.last_share(WINDOW)
     return all(site.block for site in sites) and not all(site.is_pool for site in sites)
+
+
+def _is_fine(
+    structure: Structure, modules: Iterable[nn.Module], settings: Mapping[str, Any]
+) -> bool:
+    if settings["fine"] is None and not settings["direct"]:
+        return hides_evidence(structure, modules)
+    return bool(settings["fine"])
 
 
 def _fine(tracer: Tracer, rules: Rules, rivals: float, tuning: Tuning) -> Tensor:
@@ -135,9 +158,7 @@ def bicam_plus(
         raise BicamError("thorough, fine and direct are three kinds of map: choose one")
     if thorough:
         return _smoothed(_thorough(tracer, rules, rivals, tuning), tuning.smoothing)
-    if fine is None and not direct:
-        fine = hides_evidence(structure, tracer.modules)
-    if fine:
+    if _is_fine(structure, tracer.modules, {"fine": fine, "direct": direct}):
         return _fine(tracer, rules, rivals, tuning)
     if _suits_direct(structure) if direct is None else direct:
         return _smoothed(_direct(tracer, rules, rivals, tuning), tuning.smoothing)
@@ -158,6 +179,7 @@ METHOD = Method(
     signed=True,
     version=3,
     cost_of=_cost,
+    maps_pixels=_is_fine,
     checks={
         **dict.fromkeys(("thorough", "fine", "direct", "balanced"), check_switch),
         **dict.fromkeys(("rivals", "centring", "smoothing"), check_share),

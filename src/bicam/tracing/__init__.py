@@ -4,10 +4,11 @@ from bicam.tracing.calls.attention import ALL, Attention, Keep, weight_gradient
 from bicam.tracing.functions import first_tensor
 from bicam.tracing.passes.general import Layer, Pass
 from bicam.tracing.passes.lrp import LrpPass
+from bicam.tracing.passes.many import Read, gradients
 from bicam.tracing.passes.masked import MaskedPass
 from bicam.tracing.passes.options import Flow, PassOptions
 from bicam.tracing.passes.reslrp import ResLrpPass
-from bicam.tracing.passes.result import PassResult, gradients
+from bicam.tracing.passes.result import PassResult
 from bicam.tracing.passes.steps import StepPass
 from bicam.tracing.passes.tower import TowerPass
 from bicam.tracing.places.grids import Axis, Grid
@@ -37,6 +38,7 @@ __all__ = [
     "PassOptions",
     "PassResult",
     "Pooling",
+    "Read",
     "ResLrpPass",
     "Rules",
     "Site",

@@ -29,6 +29,10 @@ class Asked(Protocol):
     def others(self) -> Callable[[Tensor], Tensor] | None:
         """From embeddings, those whose cosines with them are the columns."""
 
+    @property
+    def with_contrasts(self) -> bool:
+        """Whether the classes' scores are followed by their differences to the first class."""
+
     def choose(self, logits: Tensor, readout: Readout) -> tuple[Tensor, Tensor | None]:
         """The columns to explain `[images, classes]`, and any to compare with `[images, 1]`."""
 
@@ -128,8 +132,11 @@ class Tracer:
         each prompt against the neutral logit of the latest pass.
         """
         per_class = per_class if self._others is None else self._cosines(per_class)
-        if self.versus is None:
-            per_class = self.structure.readout.against_rivals(per_class, rivals, self._neutral)
         image = torch.arange(len(per_class), device=per_class.device)[:, None]
+        if self.versus is not None:
+            return per_class[image, self.classes] - per_class[image, self.versus]
+        against = self.structure.readout.against_rivals(per_class, rivals, self._neutral)
+        if not self._asked.with_contrasts:
+            return against[image, self.classes]
         chosen = per_class[image, self.classes]
-        return chosen if self.versus is None else chosen - per_class[image, self.versus]
+        return torch.cat([against[image, self.classes], chosen - chosen[:, :1]], dim=1)

@@ -10,6 +10,7 @@ from bicam.explanation import Question, explain_batch, model_structure
 from bicam.files import PathLike
 from bicam.images import Batch, Extras, Images, Progress, list_images
 from bicam.methods import DEFAULT, METHODS, find_method, parse_method
+from bicam.methods.bicam import WINDOW
 from bicam.models import MULTI_LABEL, ONE_OUTPUT, REGRESSION, Readout, Source, load
 from bicam.tracing import Structure
 from bicam.viewer.packing import pack_model, pack_name, pack_photo, short_paths
@@ -19,7 +20,10 @@ MAX_PHOTOS = 1000
 VALUES_PER_PHOTO, VALUES_PER_REPORT = 206_000, 10_000_000
 """A value takes 4 bytes on the page."""
 SLOW_CLASSES = 20
-"""How many classes to keep where each costs a backward pass."""
+"""How many classes to keep where all of them would take too long."""
+SLOW_CELLS, SLOW_PHOTOS = 256, 20
+"""Off the fast path, all classes cost a pass for each cell: they are kept up to these counts."""
+_SLOW = "because each class costs a backward pass here"
 
 
 def view(
@@ -52,7 +56,8 @@ def view(
         failures: A list in which to note unreadable images and go on, in place of an error.
     """
     name, settings = parse_method(method)
-    if not find_method(name).cost(settings).linear:
+    chosen = find_method(name)
+    if not chosen.cost(settings).linear:
         linear = " and ".join(m.name for m in METHODS.values() if m.cost({}).linear)
         raise BicamError(
             f"the report's method must give contrasts that add up, as {linear} do; not {method!r}"
@@ -72,21 +77,27 @@ def view(
         check_page(output, (entry.image for entry in sources))
     loaded = load(model)
     truths = [None] * len(sources) if truth is None else [_plain(true) for true in truth]
-    are_classes = any(isinstance(true, str) for true in truths) or set(truths) - {None} <= {0, 1}
 
     def packed(batch: Batch) -> tuple[Readout, list[dict[str, Any]]]:
         structure = model_structure(loaded, batch.inputs, name)
         readout, true = structure.readout, [truths[number] for number in batch.numbers]
-        if readout.task == ONE_OUTPUT and truth is not None and are_classes:
+        if readout.task == ONE_OUTPUT and truth is not None and _are_classes(truths):
             readout = Readout.of(1, MULTI_LABEL, loaded.labels)
-        count, reason = (top, "as asked") if top else _affordable(structure, len(sources))
-        question = _question(readout, count, true, target)
-        result = explain_batch(loaded, batch, question, name, settings)
-        versus_first = replace(question, versus=result.classes[:, 0].tolist())
-        contrasts = explain_batch(loaded, batch, versus_first, name, settings).values.numpy()
-        facts: list[dict[str, Any]] = [{"truth": index} for index in question.beside or ()] or [
-            {"trueValue": _number(value)} for value in true
-        ]
+        if top:
+            count, reason = top, "as asked"
+        elif chosen.maps_pixels(structure, loaded.module.modules(), chosen.settings(settings)):
+            count, reason = SLOW_CLASSES, _SLOW
+        else:
+            count, reason = _affordable(structure, len(sources))
+        question = replace(_question(readout, count, true, target), with_contrasts=True)
+        both = explain_batch(loaded, batch, question, name, settings)
+        maps, differences = both.values.chunk(2, dim=1)
+        result, contrasts = replace(both, values=maps), differences.numpy()
+        facts: list[dict[str, Any]]
+        if question.beside:
+            facts = [{"truth": index} for index in question.beside]
+        else:
+            facts = [{"trueValue": _number(value)} for value in true]
         photos = []
         for at, number in enumerate(batch.numbers):
             own = result.sources[at] or f"image {number + 1}"
@@ -131,6 +142,11 @@ def _plain(true: Any) -> Any:
     return None if isinstance(true, float) and not math.isfinite(true) else true
 
 
+def _are_classes(truths: list[Any]) -> bool:
+    """Whether a lone output's truths are names, or only 0 and 1."""
+    return any(isinstance(true, str) for true in truths) or set(truths) <= {0, 1, None}
+
+
 def _number(true: Any) -> float | None:
     if isinstance(true, str):
         raise BicamError(f"the true value {true!r} is text, and not a number")
@@ -151,8 +167,9 @@ def _question(readout: Readout, count: int, truths: list[Any], target: Any) -> Q
 
 
 def _affordable(structure: Structure, photos: int) -> tuple[int, str]:
-    if not structure.fast:
-        return SLOW_CLASSES, "because each class costs a backward pass here"
-    cells = max(site.grid.size for site in structure.sites if site.is_read)
+    """How many classes a page keeps of each photo, and why no more."""
+    cells = max(site.grid.size for site in structure.last_share(WINDOW) if site.is_read)
+    if not structure.fast and (cells > SLOW_CELLS or photos > SLOW_PHOTOS):
+        return SLOW_CLASSES, _SLOW
     values = min(VALUES_PER_PHOTO, VALUES_PER_REPORT // photos)
     return max(5, values // (cells + 8)), "to keep this file small"

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.models.freezing import overriding
@@ -17,6 +18,7 @@ from bicam.tracing.functions import Rule, first_tensor, in_graph
 from bicam.tracing.passes.options import Flow, PassOptions
 from bicam.tracing.rules.holding import Rules, rule_table
 from bicam.tracing.rules.overrides import as_leaf
+from bicam.tracing.rules.sparse import sparse_linear
 from bicam.tracing.rules.unblocking import UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.structure import Changed, Site, Structure
 
@@ -36,8 +38,9 @@ class Layer:
 
 
 @cache
-def _table(rules: Rules, in_head: bool) -> dict[Any, Rule]:
-    return UNBLOCKING | rule_table(rules, in_head)
+def _table(rules: Rules, in_head: bool, is_cut: bool) -> dict[Any, Rule]:
+    sparse: dict[Any, Rule] = {F.linear: sparse_linear} if is_cut and not in_head else {}
+    return UNBLOCKING | sparse | rule_table(rules, in_head)
 
 
 class Pass(AttentionMode):
@@ -58,7 +61,8 @@ class Pass(AttentionMode):
 
     def rules_for(self, in_head: bool) -> dict[Any, Rule]:
         """The rule for each torch function, before the last site or after it."""
-        return _table(self.options.rules, in_head) if self.records else {}
+        is_cut = self.options.flow is Flow.CUT
+        return _table(self.options.rules, in_head, is_cut) if self.records else {}
 
     def run(self, forward: Callable[[], Tensor]) -> Tensor:
         """Call `forward` under this mode, and fill `layers`."""

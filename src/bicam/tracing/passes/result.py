@@ -1,18 +1,16 @@
 """A finished pass, and the backward passes that turn it into maps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, final
+from typing import final
 
 import torch
 from torch import Tensor
 
 from bicam.tracing.passes.general import Layer
+from bicam.tracing.passes.many import Read, by_cell, by_class, gradients
 from bicam.tracing.places.grids import Grid
-
-Read = Callable[[Sequence[Tensor]], Tensor]
-_CHUNK = 256
 
 
 @final
@@ -59,41 +57,17 @@ class PassResult:
             maps = [read(gradients(score.sum(), at)).detach() for score in scores.unbind(1)]
         return torch.stack(maps, dim=1)
 
-    def linear_maps(self, scores: Tensor, read: Read) -> Tensor:
+    def linear_maps(self, scores: Tensor, read: Read, at: Sequence[Tensor] | None = None) -> Tensor:
         """As `maps`, for a `read` that is linear and allows a leading axis on the gradients.
 
-        On the fast path many classes go back together. With more classes than patches, the
-        patches go forward instead, so the cost does not grow with the head.
+        On the fast path many classes go back together. With more classes than cells, the cells
+        go forward instead, so the cost does not grow with the head.
         """
-        if not self.is_fast or scores.shape[1] == 1:
-            return self.maps(scores, read)
-        outputs = [layer.output for layer in self.layers]
+        at = [layer.output for layer in self.layers] if at is None else at
+        classes = scores.shape[1]
         with torch.autocast(scores.device.type, enabled=False):
-            if scores.shape[1] > self.grid.size:
-                return _by_patch(scores, outputs, read, self.grid)
-            back = torch.func.vmap(lambda seed: gradients(scores, outputs, seed))
-            maps = [read(back(seeds)) for seeds in _one_hots(scores, scores.shape[1])]
-        return torch.cat(maps).movedim(0, 1)
-
-
-def gradients(of: Any, at: Any, seed: Any = None) -> tuple[Tensor, ...]:
-    """One backward pass that keeps the graph for the next. What is not reached gets zeros."""
-    return torch.autograd.grad(of, at, seed, retain_graph=True, materialize_grads=True)
-
-
-def _one_hots(like: Tensor, count: int) -> Iterable[Tensor]:
-    """The identity matrix in chunks of `[chunk, images, count]`."""
-    for chunk in torch.eye(count, device=like.device).split(_CHUNK):
-        yield chunk[:, None].expand(-1, len(like), -1)
-
-
-def _by_patch(scores: Tensor, outputs: list[Tensor], read: Read, grid: Grid) -> Tensor:
-    """The map is linear in the seed, so differentiating the backward pass runs it forwards."""
-    seed = torch.zeros_like(scores, requires_grad=True)
-    pulled = torch.autograd.grad(scores, outputs, seed, create_graph=True)
-    push = torch.func.vmap(lambda tangents: gradients(pulled, seed, tangents)[0])
-    columns = []
-    for patches in _one_hots(scores, grid.size):
-        slots = [o.new_zeros(len(patches), *o.shape, requires_grad=True) for o in outputs]
-        columns.append(push(torch.autograd.grad(read(slots).flatten(2), slots, patches)))
-    return torch.cat(columns).detach().movedim(0, 2).unflatten(2, grid.shape)
+            if classes > self.grid.size and (maps := by_cell(scores, at, read)) is not None:
+                return maps
+            if self.is_fast and classes > 1:
+                return by_class(scores, at, read)
+        return self.maps(scores, read, at)
