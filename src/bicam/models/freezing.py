@@ -45,11 +45,22 @@ def check_in_memory(root: nn.Module, weights: Iterable[nn.Parameter]) -> None:
         )
 
 
+def _modules_of(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, which takes five times as long, since it also makes their names."""
+    found: dict[int, nn.Module] = {}
+    waiting: list[nn.Module | None] = [root]
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in found:
+            found[id(module)] = module
+            waiting += reversed(module._modules.values())
+    return list(found.values())
+
+
 @contextmanager
 def frozen(root: nn.Module) -> Iterator[list[nn.Module]]:
     """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
     with _lock, ExitStack() as undo, torch.inference_mode(False):
-        modules = list(root.modules())
+        modules = _modules_of(root)
         weights = [p for m in modules for p in m._parameters.values() if p is not None]
         check_in_memory(root, weights)
         if weights and weights[0].is_inference():  # Such tensors cannot enter a graph.
@@ -63,8 +74,9 @@ def frozen(root: nn.Module) -> Iterator[list[nn.Module]]:
         undo.callback(_set_learning, learning, True)
         _set_learning(learning, False)
         for module in modules:
+            attributes = vars(module)
             for flag in ("training", "grad_checkpointing"):
-                if vars(module).get(flag):
+                if attributes.get(flag):
                     undo.enter_context(overriding(module, flag, False))
             if module._modules and (inner := wrapped_attribute(module)):
                 undo.enter_context(overriding(module, "forward", getattr(module, inner)))

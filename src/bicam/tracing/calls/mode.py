@@ -47,6 +47,8 @@ class AttentionMode(TorchFunctionMode, ABC):
         return function(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.dropout and not kwargs["training"]:  # One call in seven, and it does nothing.
+            return args[0]
         handle = _HANDLERS.get(func, AttentionMode._other)
         if kwargs:
             args, kwargs = by_position(func, args, kwargs)

@@ -44,7 +44,10 @@ class Twin(NamedTuple):
 
 def _twin_of(value: Any) -> Twin | None:
     if type(value) in (list, tuple):
-        return next(filter(None, map(_twin_of, value)), None)
+        for entry in value:
+            if twin := _twin_of(entry):
+                return twin
+        return None
     return getattr(value, _TWIN, None)
 
 
@@ -112,7 +115,7 @@ class FastPass(Pass):
         return result
 
     def _rows_of(self, tokens: Tensor, axis: int) -> Tensor:
-        return tokens.narrow(axis, self.rows.start, self.rows.stop - self.rows.start).clone()
+        return tokens.narrow_copy(axis, self.rows.start, self.rows.stop - self.rows.start)
 
     def _linear(self, twin: Twin, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._is_past_attention:
@@ -178,10 +181,14 @@ def _token_axis(whole: Tensor, rows: Any, source: Twin) -> int | None:
     """The one axis on which `whole` has all the tokens and `rows` the twin's, if they so differ."""
     if not isinstance(rows, Tensor) or rows.ndim != whole.ndim:
         return None
-    pairs = list(zip(whole.shape, rows.shape, strict=True))
-    differing = [axis for axis, (a, b) in enumerate(pairs, -len(pairs)) if a != b]
-    expected = source.tokens, source.rows.shape[source.axis]
-    return differing[0] if len(differing) == 1 and pairs[differing[0]] == expected else None
+    shape, count = whole.shape, source.rows.shape[source.axis]
+    for axis in range(-len(shape), 0):
+        if shape[axis] == source.tokens:
+            narrow = list(shape)
+            narrow[axis] = count
+            if tuple(narrow) == rows.shape:
+                return axis
+    return None
 
 
 def _reshaped(twin: Twin, old: torch.Size, new: torch.Size) -> Tensor | None:
