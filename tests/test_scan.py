@@ -1,6 +1,8 @@
+import copy
 import errno
 import json
 import os
+import pickle
 import subprocess
 import sys
 from contextlib import suppress
@@ -14,12 +16,15 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import zoo
-from conftest import save_photo
+from conftest import noise_photo, save_photo
+from imagecodecs import png_encode
 from PIL import Image
 from zoo import assert_same
 
 import bicam
 from bicam.files import owning
+from bicam.images import read_photo
+from bicam.images.unread import pickling_unread_files
 from bicam.runs import runner
 from bicam.runs.cluster import LOCAL, connected, crew_for, own_environment
 
@@ -181,6 +186,21 @@ def dying_once(marker, driver):
     return hook
 
 
+def no_dashboard(*_, **__):
+    pytest.fail("Ray was about to start its dashboard")
+
+
+def programs_started():
+    """The names of the files on the command lines of this process's descendants."""
+    import psutil
+
+    found = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found |= {os.path.basename(word) for word in process.cmdline()}
+    return found
+
+
 def listening_addresses():
     """Of this process and all that it started."""
     import psutil  # Ray brings it along.
@@ -224,13 +244,19 @@ def test_ray_gives_the_same_rows_although_a_worker_dies(model, folders, tmp_path
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     (folders / "eel" / "broken.jpg").touch()
     model.module.register_forward_pre_hook(dying_once(tmp_path / "died", os.getpid()))
+    # Below Ray's own call, so that a dashboard which bicam no longer stops still does not start.
+    monkeypatch.setattr("ray._private.services.start_api_server", no_dashboard)
+    deep_file = deep_png(tmp_path / "deep.png", 0)
     # Ray is told of a GPU, which a model on the CPU must leave alone.
     with connected(LOCAL, num_cpus=2, num_gpus=1):
+        assert programs_started() & {"raylet", "dashboard.py"} == {"raylet"}
         assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
         runs = [
             bicam.scan(model, folders, tmp_path / str(where), ray=where) for where in (None, LOCAL)
         ]
         tables = [bicam.evaluate(model, folders, steps=2, ray=where) for where in (None, LOCAL)]
+        unread = bicam.scan(deep(model), [Image.open(deep_file)], tmp_path / "deep", ray=LOCAL)
+        assert_same(next(unread.rows())["map"], bicam.explain(deep(model), deep_file).values[0, 0])
         assert listening_addresses() in ({"127.0.0.1"}, {"127.0.0.1", "::ffff:127.0.0.1"})
     assert bicam.scan(model, folders, runs[1].folder).reused == 12
     here, there = (pd.read_parquet(run.folder).sort_values("path") for run in runs)
@@ -243,3 +269,34 @@ def test_ray_gives_the_same_rows_although_a_worker_dies(model, folders, tmp_path
     assert_same(*([record["mean"] for record in table.records] for table in tables))
     assert (tmp_path / "died").exists()
     assert len(list(tmp_path.glob("worker-*"))) >= 3
+
+
+def deep_png(path, seed):
+    """12 bits in a 16-bit colour file, of which Pillow keeps the upper 8."""
+    path.write_bytes(png_encode(np.asarray(noise_photo(seed)).astype(np.uint16) * 16))
+    return path
+
+
+def deep(model):
+    return bicam.load(model, preprocess=bicam.Preprocess.convert(zoo.PREPROCESS, (0, 4095)))
+
+
+def test_an_unread_pil_image_keeps_its_16_bits(model, tmp_path):
+    model, paths = deep(model), [deep_png(tmp_path / f"{seed}.png", seed) for seed in range(2)]
+    for reused in (0, 2):
+        run = bicam.scan(model, [*map(Image.open, paths)], tmp_path / "run")
+        assert run.reused == reused
+        assert_same([row["map"] for row in run.rows()], bicam.explain(model, paths).values[:, 0])
+    deep_png(paths[0], 9)
+    assert bicam.scan(model, [*map(Image.open, paths)], tmp_path / "run").reused == 1
+
+
+def test_an_unread_pil_image_keeps_its_16_bits_on_the_way_to_a_worker(tmp_path):
+    path = deep_png(tmp_path / "deep.png", 0)
+    images = [Image.open(path), Image.open(save_photo(tmp_path / "edited.png"))]
+    images[1].paste("red", (0, 0, 9, 9))
+    with pickling_unread_files():
+        sent = pickle.loads(pickle.dumps(copy.deepcopy(images)))
+    for image in (images[0], sent[0]):
+        assert np.array_equal(read_photo(image, (0, 4095)), read_photo(path, (0, 4095)))
+    assert np.array_equal(sent[1], images[1])

@@ -14,6 +14,7 @@ from bicam.files import PathLike, is_path
 from bicam.images.decoding import Decoded, Header, check_size, decode, from_pillow, header
 from bicam.images.levels import Samples, ValueRange, brightness, fits_bytes, opacity
 from bicam.images.tiff import decode_tiff, is_tiff, tiff_header
+from bicam.images.unread import unread_file
 
 Photo = PathLike | Image.Image | np.ndarray | torch.Tensor
 Colour = tuple[int, int, int]
@@ -130,11 +131,8 @@ def _decode(photo: Photo, value_range: ValueRange | None, name: PathLike) -> Dec
             return _decode_file(file, name)
     if isinstance(photo, Image.Image):
         check_size(*photo.size, name)
-        source = getattr(photo, "fp", None)  # Still there while no pixel has been read.
-        deep_format = photo.format in ("PNG", "TIFF", "PPM", "JPEG2000")
-        if source and deep_format and getattr(photo, "n_frames", 1) == 1 and photo.tile:  # type: ignore[attr-defined]
-            source.seek(0)
-            return _decode_file(io.BytesIO(source.read()), name)
+        if content := unread_file(photo):
+            return _decode_file(io.BytesIO(content), name)
         return from_pillow(photo)
     if isinstance(photo, torch.Tensor | np.ndarray):
         return Decoded(_from_array(photo, value_range))

@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch
 
 from bicam.errors import BicamError, failing_as, import_extra
+from bicam.images.unread import pickling_unread_files
 from bicam.runs.job import Job, Task
 
 LOCAL = "local"
@@ -98,13 +99,15 @@ def tables_on_ray(job: Job, tasks: Sequence[Task], basis: str, address: str) -> 
         crew = crew_for(device, ray.cluster_resources(), address == LOCAL, job.model.stated_device)
         size = min(job.batch_size * _BATCHES_PER_SHARE, math.ceil(len(tasks) / crew.workers))
         shares = [list(share) for share in batched(tasks, size, strict=False)]
-        if device.type != "cpu":
-            job = copy.deepcopy(job)
-            job.model.module.cpu()
+        with pickling_unread_files():
+            if device.type != "cpu":
+                job = copy.deepcopy(job)
+                job.model.module.cpu()
+            shared = ray.put((job, shares))
         numbers = ray.data.from_arrow([pa.table({"share": [n]}) for n in range(len(shares))])
         rows = numbers.map_batches(
             _Worker,
-            fn_constructor_args=([ray.put((job, shares))], basis, crew.device),
+            fn_constructor_args=([shared], basis, crew.device),
             compute=ray.data.ActorPoolStrategy(size=min(crew.workers, len(shares))),
             batch_size=1,
             batch_format="pyarrow",

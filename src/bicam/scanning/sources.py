@@ -16,6 +16,7 @@ from bicam.errors import BicamError
 from bicam.files import is_path
 from bicam.images import Entry, Images, class_names_of, find_images, list_images
 from bicam.images.reading import SUFFIXES
+from bicam.images.unread import unread_file
 from bicam.runs import storable
 
 
@@ -75,7 +76,9 @@ def number_in(key: str) -> int | None:
 def digest_of(values: Any) -> str:
     """Of an image, or of a row of other inputs."""
     about: Any = None
-    if isinstance(values, Image.Image):
+    if file := unread_file(values):
+        content = file
+    elif isinstance(values, Image.Image):
         turn = values.getexif().get(ExifTags.Base.Orientation)
         about = values.mode, values.size, values.getpalette(), values.info.get("transparency"), turn
         content = values.tobytes()
