@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -388,3 +389,30 @@ def test_the_commands_say_what_they_reused_and_skipped(words, reused, command, f
     (folders / "Dog/0-link.png").symlink_to("nowhere")
     status, _, err = command(*words.split())
     assert (status, "0-link.png" in err) == (1, True)
+
+
+def test_a_setting_is_the_same_however_its_number_is_written(model, folders):
+    for method in ("bicam", "bicam+"):
+        bicam.scan(model, folders, "run", method=f"{method}:temperature=2")
+        assert bicam.scan(model, folders, "run", method=f"{method}:temperature=2.0").reused == 12
+
+
+def test_numpys_numbers_are_pythons(model, folders):
+    bicam.scan(model, folders, "run", class_map={"eel": 0})
+    run = bicam.scan(model, folders, "run", class_map={"eel": np.int64(0)}, batch_size=np.int64(2))
+    assert run.reused == 12
+    for two in (2, np.int64(2)):
+        result = bicam.evaluate(model, folders, limit=two, steps=two, output="scores")
+    assert result.reused == result.total
+    photo = folders / "eel/0.png"
+    maps = bicam.explain(model, photo)
+    checks = [bicam.check(model, photo, maps, share=share) for share in (0.25, np.float32(0.25))]
+    assert_same(*(check.without_red for check in checks))
+
+
+def test_a_training_with_numpys_numbers_resumes(model, folders):
+    options = {"epochs": np.int64(4), "batch_size": np.int32(16), "seed": np.int64(1)}
+    options["learning_rate"] = np.float32(0.01)
+    with pytest.raises(KeyboardInterrupt):
+        bicam.train("head", model, folders, "out", progress=stop_at_the_third_epoch, **options)
+    assert bicam.train("head", model, folders, "out", **options)["reused_epochs"] == {"head": 2}

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -69,13 +69,18 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
         raise BicamError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
+def _is_number(value: Any) -> bool:
+    """Python's or NumPy's."""
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
 def check_positive(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+    if not _is_number(value) or not 0 < float(value) < 1e30:
         raise BicamError(f"{name} must be a positive number, not {value!r}")
 
 
 def check_share(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
+    if not _is_number(value) or not 0 <= value <= 1:
         raise BicamError(f"{name} must be a number from 0 to 1, not {value!r}")
 
 
@@ -93,4 +98,5 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise BicamError(f"this needs {module}: pip install 'bicam-vit[{extra}]'") from error
+        advice = f'in your clone of bicam, run pip install ".[{extra}]"'
+        raise BicamError(f"this needs {module}: {advice}") from error

@@ -9,7 +9,7 @@ from bicam.files.outputs import (
     unused_path,
 )
 from bicam.files.stored import load_tensors, save_tensors, stamp, unstamp
-from bicam.files.text import PathLike, is_path, read_json, read_text
+from bicam.files.text import PathLike, is_path, read_json, read_text, to_json
 from bicam.files.writing import PARTIAL, owning, write_bytes, writing
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "save_records",
     "save_tensors",
     "stamp",
+    "to_json",
     "unstamp",
     "unused_path",
     "write_bytes",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from bicam.errors import BicamError, failing_as
 from bicam.files.outputs import check_output
-from bicam.files.text import PathLike
+from bicam.files.text import PathLike, to_json
 from bicam.files.writing import writing
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def stamp(kind: str, version: int, fields: Mapping[str, Any]) -> str:
     """JSON that says which stored format it is."""
-    return json.dumps({"format": f"bicam-{kind}", "version": version, **fields})
+    return to_json({"format": f"bicam-{kind}", "version": version, **fields})
 
 
 def unstamp(text: str | bytes, kind: str, version: int, source: PathLike) -> dict[str, Any]:

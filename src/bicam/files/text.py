@@ -36,3 +36,14 @@ def read_text(path: PathLike) -> str:
 def read_json(path: PathLike) -> Any:
     with failing_as(f"cannot read {path} as JSON", ValueError):
         return json.loads(read_text(path))
+
+
+def to_json(content: Any) -> str:
+    """NumPy's and torch's numbers are written as Python's are."""
+    return json.dumps(content, default=_as_python)
+
+
+def _as_python(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"{type(value).__name__} is no JSON value")
+    return value.tolist()

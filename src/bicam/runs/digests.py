@@ -1,14 +1,13 @@
 """Digests of what a result was made from."""
 
 import hashlib
-import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bicam.errors import BicamError, failing_as
-from bicam.files import PathLike
+from bicam.errors import BicamError, check_positive, check_share, failing_as
+from bicam.files import PathLike, to_json
 from bicam.methods import find_method
 
 TICK_NS = 2 * 10**9
@@ -17,13 +16,17 @@ TICK_NS = 2 * 10**9
 
 def digest(*facts: Any) -> str:
     """Of JSON values."""
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+    return hashlib.sha256(to_json(facts).encode()).hexdigest()[:32]
 
 
 def method_facts(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """What a method's maps depend on, however its settings were spelled."""
     method = find_method(name)
-    return {"method": name, "method_version": method.version, "settings": method.settings(given)}
+    settings = method.settings(given)
+    for key, check in method.checks.items():
+        if check in (check_positive, check_share) and settings[key] is not None:
+            settings[key] = float(settings[key])  # JSON tells 2 from 2.0.
+    return {"method": name, "method_version": method.version, "settings": settings}
 
 
 def content_of(files: Sequence[PathLike]) -> str:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from bicam.batching import read_ahead
 from bicam.errors import BicamError, noting
+from bicam.files import to_json
 from bicam.models import identity
 from bicam.runs.digests import content_of, digest, stamp_of
 from bicam.runs.job import Job, Task
@@ -48,7 +49,7 @@ class Reuse:
         self._folder, self._job, self._key = folder, job, job.schema.names[0]
         self._rows: list[_Row] = []
         self._other_notes: set[Path] = set()
-        settings, notes = json.loads(json.dumps([settings, notes]))
+        settings, notes = json.loads(to_json([settings, notes]))
         self.basis = digest(VERSION, settings)
         for path, shard in _sound_shards(folder, settings["job"]):
             if not self._rows and identity.same_model(shard.settings, settings):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bicam.errors import BicamError, failing_as
-from bicam.files import stamp, unstamp, writing
+from bicam.files import stamp, to_json, unstamp, writing
 from bicam.models import identity
 
 VERSION = 1
@@ -48,7 +48,7 @@ class Checkpoints:
         if not path.exists():
             return 0
         state = _read(path)
-        about, settings = state["about"], json.loads(json.dumps(self.settings))
+        about, settings = state["about"], json.loads(to_json(self.settings))
         changed = any(about.get(name) != value for name, value in settings.items())
         if changed or not identity.same_model(about, self.model):
             return 0

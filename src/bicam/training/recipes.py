@@ -70,6 +70,8 @@ def train(
     check_count("batch_size", batch_size)
     check_count("seed", seed, least=0)
     check_positive("learning_rate", rate)
+    # A checkpoint that held NumPy's numbers could not be read back.
+    epochs, batch_size, seed, rate = int(epochs), int(batch_size), int(seed), float(rate)
     folder = Path(output)
     resumable = not trained.is_trained(folder) and checkpoint_paths(folder)
     if any(folder.glob("[!.]*")) and not resumable:
