@@ -97,7 +97,8 @@ def test_a_mapping_is_read_the_right_way_round(names, saved):
 
 def test_the_heads_size_settles_gaps():
     assert read_labels({0: "cat", 2: "fox"}, count=3) == ("cat", "class 1", "fox")
-    assert read_labels({0: "cat", 2: "fox"}, count=2) == ("cat", "class 1")
+    with pytest.raises(BicamError, match=r"'fox' the index 2, but .* 2 classes"):
+        read_labels({0: "cat", 2: "fox"}, count=2)
     assert read_labels({1: "cat", 2: "dog"}, count=3) == ("class 0", "cat", "dog")
     assert read_labels({1: "cat", 2: "dog"}, count=2) == ("cat", "dog")
     with pytest.raises(BicamError, match=r"3 labels, but .* 2 classes"):

@@ -64,7 +64,7 @@ def _in_order(columns: _Columns, count: int | None, what: str) -> tuple[str, ...
     ]
     if columns.indices is None:
         return tuple(names)
-    first = int(count == len(names) and _counts_from(1, columns.indices))
+    first = 1 if count == len(names) and _counts_from(1, columns.indices) else 0
     by_index: dict[int, str] = {}
     for cell, name in zip(columns.indices, names, strict=True):
         index = whole_number(cell)
@@ -81,6 +81,11 @@ def _in_order(columns: _Columns, count: int | None, what: str) -> tuple[str, ...
             )
     if len(names) > count:
         raise BicamError(f"there are {len(names)} labels, but the model has {count} classes")
+    for index, name in by_index.items():
+        if index not in range(count):
+            raise BicamError(
+                f"{what} give {name!r} the index {index}, but the model has {count} classes"
+            )
     return tuple(by_index.get(index, f"class {index}") for index in range(count))
 
 
@@ -106,8 +111,9 @@ def _from_text(path: PathLike) -> _Columns:
         rows = list(split_rows(lines, delimiter, path))
         if columns := _under_header(rows, path) or _beside_indices(rows, path):
             return columns
-    header = title(lines[0]) in _NAME_TITLES or _is_header(lines[0].split())
-    return _numbered(lines[header:]) or _one_a_line(lines, header, path)
+    has_header = title(lines[0]) in _NAME_TITLES or _is_header(lines[0].split())
+    body, first_line = (lines[1:], 2) if has_header else (lines, 1)
+    return _numbered(body) or _one_a_line(body, first_line, path)
 
 
 def _is_header(cells: list[str]) -> bool:
@@ -177,9 +183,9 @@ def _numbered(lines: list[str]) -> _Columns | None:
     return None
 
 
-def _one_a_line(lines: list[str], header: bool, path: PathLike) -> _Columns:
+def _one_a_line(lines: list[str], first_line: int, path: PathLike) -> _Columns:
     names = []
-    for number, line in enumerate(lines[header:], 1 + header):
+    for number, line in enumerate(lines, first_line):
         # A spreadsheet pads a row with delimiters, and quotes a name that has a comma.
         name = line.strip().rstrip(",;")
         if re.fullmatch(r'"([^"]|"")*"', name):
@@ -190,6 +196,6 @@ def _one_a_line(lines: list[str], header: bool, path: PathLike) -> _Columns:
     while names and not names[-1]:
         names.pop()
     if "" in names or not names:
-        blank = [*names, ""].index("") + 1 + header
+        blank = first_line + [*names, ""].index("")
         raise BicamError(f"line {blank} of {path} is blank: give one label a line")
     return _Columns(names)

@@ -1,6 +1,7 @@
 """What the package needs to know about a model library."""
 
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from bicam.errors import BicamError
 from bicam.images import Preprocess
+from bicam.labels import read_labels
 from bicam.models.hub import Files
 
 State = dict[str, Tensor]
@@ -98,6 +100,13 @@ class Adapter(ABC):
     def call(self, wrapper: nn.Module, module: Any, pixels: Tensor, **extras: Any) -> Any:
         """Call a model as the library expects, through the `wrapper` around it or itself."""
         return wrapper(pixels, **extras)
+
+
+def config_labels(names: Any, classes: int) -> tuple[str, ...] | None:
+    """A config's class names. Those that do not fit the head were written for another one."""
+    with suppress(BicamError):
+        return read_labels(names, count=classes)
+    return None
 
 
 def head_size(state: State) -> int | None:

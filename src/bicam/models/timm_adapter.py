@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from bicam.errors import BicamError
 from bicam.images import Preprocess
-from bicam.labels import imagenet, read_labels
-from bicam.models.adapter import Adapter
+from bicam.labels import imagenet
+from bicam.models.adapter import Adapter, config_labels
 from bicam.models.hub import CONFIG, Files, resolve
 
 _EMBEDDING_WIDTHS = (384, 512, 640, 768, 1024, 1152, 1280)
@@ -99,9 +99,9 @@ class Timm(Adapter):
         if module.num_classes != config.get("num_classes"):
             return None
         if names := config.get("label_names"):
-            count = module.num_classes
+            labels = config_labels(names, module.num_classes)
             described = config.get("label_descriptions") or {}
-            return tuple(described.get(name, name) for name in read_labels(names, count=count))
+            return tuple(described.get(name, name) for name in labels) if labels else None
         # A class count alone proves nothing: only timm's own checkpoints are taken as ImageNet's.
         if str(config.get("hf_hub_id")).startswith("timm/"):
             from timm.data import infer_imagenet_subset

@@ -12,8 +12,15 @@ from torch import Tensor, nn
 
 from bicam.errors import BicamError, failing_as
 from bicam.images import Preprocess
-from bicam.labels import read_labels
-from bicam.models.adapter import NO_HEAD, TEXT_ONLY, Adapter, State, check_fit, lineage
+from bicam.models.adapter import (
+    NO_HEAD,
+    TEXT_ONLY,
+    Adapter,
+    State,
+    check_fit,
+    config_labels,
+    lineage,
+)
 from bicam.models.hub import CONFIG, Files, cached, resolve
 from bicam.models.readout import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bicam.models.timm_adapter import Timm, timm_preprocess
@@ -249,8 +256,9 @@ class Transformers(Adapter):
         misfits = {key: shape for key, shape, _ in report["mismatched_keys"]}
         if "classifier.weight" in misfits and _has_gaps(config.id2label):
             # transformers takes the number of names for the number of classes.
-            names = read_labels(config.id2label, count=misfits["classifier.weight"][0])
-            config.id2label = dict(enumerate(names))
+            classes = misfits["classifier.weight"][0]
+            unnamed = [f"LABEL_{index}" for index in range(classes)]
+            config.id2label = dict(enumerate(config_labels(config.id2label, classes) or unnamed))
             return self._pretrained(files, config, headless)
         heads = self.heads(module)
         in_heads = tuple(f"{name}." for name, child in module.named_modules() if child in heads)
@@ -319,7 +327,7 @@ class Transformers(Adapter):
         stale = count != len(names) and not _has_gaps(names)
         if stale or not names or names.get(0) == "LABEL_0":
             return None
-        return read_labels(names, count=count)
+        return config_labels(names, count)
 
     def task(self, module: Any) -> str | None:
         return _TASKS.get(module.config.problem_type)
