@@ -1,6 +1,5 @@
 """`bicam.train`."""
 
-import copy
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +10,12 @@ import numpy as np
 import torch
 
 from bicam.errors import BicamError, check_choice, check_count, check_positive, failing_as
-from bicam.files import PathLike, is_path, owning
+from bicam.files import PathLike, owning
 from bicam.images import Inputs
 from bicam.labels import described
 from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Source, trained
 from bicam.models.identity import identify
-from bicam.models.loading import open_model
+from bicam.models.loading import free_to_change, open_model
 from bicam.models.networks import TsCam, VitShapley, tokens
 from bicam.models.registry import library_model
 from bicam.runs import outside
@@ -78,7 +77,7 @@ def train(
         raise BicamError(f"{folder} is not empty: give a new folder")
 
     source = open_model(model, headless=True)
-    module = source.module if is_path(model) else copy.deepcopy(source.module)
+    module = free_to_change(source, model).module
     steps = source.require_preprocess()
     loaded = Model(module, source.name, steps, labels=None, stated_task=SINGLE_LABEL)
     library = library_model(loaded.module)
