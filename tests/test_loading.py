@@ -1,5 +1,9 @@
+import copy
+import importlib
 import json
+import sys
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -12,6 +16,7 @@ from zoo import assert_same
 
 import bicam
 from bicam.cli.options import ModelFlags
+from bicam.errors import import_extra
 from bicam.labels import Labels, imagenet
 
 
@@ -185,3 +190,109 @@ def test_wordnet_ids_and_synonyms_reach_imagenets_classes():
     assert labels.find("tinca_tinca") == 0
     assert Labels(["dog", "tench, Tinca tinca"]).find("n01440764") == 1
     assert Labels(["7", "3"]).find("3") == 1
+
+
+@pytest.mark.parametrize("name", ["held", "get_held"])
+def test_a_module_that_is_named_stays_as_its_owner_has_it(name, folders, tmp_path, monkeypatch):
+    held = zoo.lively(zoo.timm_vit())
+    monkeypatch.setattr(zoo, name, held if name == "held" else lambda: held, raising=False)
+    before = copy.deepcopy(held.state_dict())
+    assert bicam.load(f"zoo:{name}", dtype="bfloat16").dtype == torch.bfloat16
+    bicam.train("head", f"zoo:{name}", folders, tmp_path / "out", epochs=1)
+    torch.testing.assert_close(held.state_dict(), before, rtol=0, atol=0)
+    assert held.head.weight.requires_grad
+
+
+def test_a_module_of_mixed_dtypes_is_copied_before_it_is_cast():
+    module = zoo.timm_vit()
+    module.head.half()
+    assert bicam.load(module, dtype="float32").module.head.weight.dtype == torch.float32
+    assert module.head.weight.dtype == torch.float16
+
+
+def test_labels_and_task_stay_with_their_output():
+    module = zoo.Wrapper(lambda s, x: {"a": (z := s.head(s.backbone(x))), "b": z.flip(1)})
+    first = bicam.load(module, output="a", labels=zoo.NAMES, task="regression")
+    for same in (bicam.load(first), bicam.load(first, output="a")):
+        assert (same.labels, same.task) == (tuple(zoo.NAMES), "regression")
+    for output in ("b", np.int64(1)):
+        other = bicam.load(first, output=output)
+        assert (other.labels, other.task) == (None, "single-label")
+    assert bicam.load(first, output="b", labels=[*"abcdefg"]).labels == tuple("abcdefg")
+    named = bicam.load(zoo.hf("ViT", id2label=dict(enumerate(zoo.NAMES))))
+    flipped = bicam.load(named, output=lambda out: out.logits.flip(1))
+    assert (flipped.labels, bicam.load(flipped, output="logits").labels) == (None, named.labels)
+
+
+def test_a_config_that_names_classes_beyond_the_head_names_none(tmp_path):
+    module, inputs = zoo.build("hf-vit-sdpa")
+    module.config.id2label = {0: "ant", 2: "cat", 9: "gnu"}
+    module.save_pretrained(tmp_path)
+    for model in (bicam.load(module), bicam.load(tmp_path)):
+        assert model.labels is None
+        assert_same(model.predict(inputs), module(inputs).logits.detach())
+    module = zoo.timm_vit()
+    module.pretrained_cfg |= {"num_classes": 7, "label_names": {0: "ant", 9: "gnu"}}
+    assert bicam.load(module).labels is None
+
+
+OWN = """
+import zoo
+
+def ViT(channels=3):
+    return zoo.Wrapper(lambda s, x: s.head(s.backbone(x)), in_chans=channels)
+
+def grey():
+    return ViT(1)
+
+def sized(width):
+    pass
+"""
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """A user's folder, with the code of a model and its checkpoint."""
+    (tmp_path / "myvit.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.save(importlib.import_module("myvit").ViT().state_dict(), "ckpt.pt")
+    yield
+    del sys.modules["myvit"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"name": "ckpt.pt"}, "-m package.module:factory --weights ckpt.pt"),
+        ({"name": "myvit.py"}, "as in myvit:NAME"),
+        ({"name": "myvit.py:ViT"}, "as in myvit:ViT"),
+        ({"name": "./myvit.py:ViT"}, "as in myvit:ViT"),
+        ({"name": "myvit:sized"}, "called with no arguments.*'width'"),
+        ({"name": "myvit:ViT", "size": "32x48"}, "give --mean and --std too"),
+        ({"name": "myvit:ViT", "mean": "0.5", "std": "0.5"}, "give --size too"),
+    ],
+)
+def test_a_slip_in_naming_ones_own_model_says_what_to_write(flags, message, own):
+    with pytest.raises(bicam.BicamError, match=message):
+        ModelFlags(**flags).load()
+
+
+@pytest.mark.parametrize(
+    ("name", "std", "channels"),
+    [
+        ("myvit:ViT", ".25", 3),
+        ("myvit:ViT", ".25,.25,.25", 3),
+        ("myvit:grey", ".25", 1),
+        ("zoo:small_model", None, 3),
+    ],
+)
+def test_one_mean_is_for_every_channel_that_the_model_takes(name, std, channels, own):
+    model = ModelFlags(name, size="32x48", mean=".4", std=std).load()
+    assert model.preprocess.mean == (0.4,) * channels
+    assert model.predict(noise_photo()).shape == (1, 7)
+
+
+def test_a_missing_extra_is_installed_from_the_clone():
+    with pytest.raises(bicam.BicamError, match=r'pip install "\.\[ray\]"'):
+        import_extra("no_such_module", "ray")

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -86,7 +86,7 @@ class ModelFlags:
     ] = None
     crop: Annotated[str | None, Option(help="Then crop the centre to N or HxW.")] = None
     interpolation: Annotated[str | None, Option(help="Such as bilinear or bicubic.")] = None
-    mean: Annotated[str | None, Option(help="R,G,B, or one value for greyscale input.")] = None
+    mean: Annotated[str | None, Option(help="R,G,B, or one value for every channel.")] = None
     std: Annotated[str | None, Option(help="Likewise.")] = None
     value_range: Annotated[
         str | None,
@@ -97,7 +97,7 @@ class ModelFlags:
 
     def load(self, headless: bool = False) -> Model:
         changes = self._preprocessing()
-        from bicam.images import Preprocess
+        from bicam.cli.preprocessing import with_changed_preprocess
         from bicam.models.loading import open_model
         from bicam.models.prompts import read_prompts
 
@@ -105,31 +105,18 @@ class ModelFlags:
         usual = EMBEDDING_MODEL if self.task == "embedding" else DEFAULT_MODEL
         model = open_model(
             self.name or (PROMPT_MODEL if prompts else usual),
-            self.weights,
-            None,
-            self.labels,
-            self.task,
-            self.device,
-            self.dtype,
+            weights=self.weights,
+            labels=self.labels,
+            task=self.task,
+            device=self.device,
+            dtype=self.dtype,
             headless=headless,
             prompts=prompts or None,
             revision=self.revision,
             weights_key=self.weights_key,
             output=int(key) if (key := self.output_key) and re.fullmatch(r"-?\d+", key) else key,
         )
-        if model.preprocess is None and changes.keys() >= {"size", "mean", "std"}:
-            steps = Preprocess(**changes)
-        else:
-            steps = model.require_preprocess()
-            if steps.pipeline and steps.pipeline.converts and changes.keys() - {"value_range"}:
-                steps = replace(steps, pipeline=None)  # Its fields do the same, and can be changed.
-            steps = replace(steps, **changes)
-        model = replace(model, preprocess=steps)
-        channels = len(steps.mean)
-        taken = (m.in_channels for m in model.module.modules() if hasattr(m, "in_channels"))
-        if self.mean and channels == 1 and next(taken, 1) == 3:
-            raise BicamError("one --mean value means greyscale input: give R,G,B for this model")
-        return model
+        return with_changed_preprocess(model, changes)
 
     def _preprocessing(self) -> dict[str, Any]:
         """The flags that were given. A new size drops the model's own crop."""
