@@ -1,8 +1,6 @@
 """Reading a scan: its summary, its rows as explanations, and its pictures."""
 
-import heapq
 import json
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -18,16 +16,11 @@ from bicam.errors import BicamError, noting
 from bicam.explanation import Explanation
 from bicam.files import PathLike
 from bicam.images import (
-    Batch,
     Entry,
     Extras,
     Geometry,
     Photo,
-    Prepared,
-    Preprocess,
-    read_photo,
     rows_of,
-    small_copy,
 )
 from bicam.labels import Labels
 from bicam.methods import DEFAULT, find_method
@@ -35,7 +28,9 @@ from bicam.models import REGRESSION, Source, load
 from bicam.models.identity import mismatch
 from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
 from bicam.runs.shards import open_shard
+from bicam.scanning.pictures import as_seen, draw_mean_maps, grey, mean_maps
 from bicam.scanning.sources import number_in
+from bicam.scanning.summary import class_summary, largest_errors, surest_mistakes, value_summary
 from bicam.viewer import Report, view
 from bicam.viewer.packing import short_paths
 
@@ -91,51 +86,11 @@ class ScanRun:
 
     def summary(self) -> dict[str, Any]:
         failed = rows_in_order(shard_paths(self.folder, "failed"), ["error"])
-        found = self._value_summary() if self._has_values else self._class_summary()
-        return found | {"failed": [row["error"] for row in failed]}
-
-    def _value_summary(self) -> dict[str, Any]:
-        rows = self.rows("value", "absolute_error")
-        values, errors = np.array([[*row.values()] for row in rows], float).reshape(-1, 2).T
-        errors = errors[~np.isnan(errors)]
-        return {
-            "images": len(values),
-            "labelled": len(errors),
-            "output": self.settings["labels"][self.settings["target"]],
-            "mean_value": float(values.mean()) if len(values) else None,
-            "mean_absolute_error": float(errors.mean()) if len(errors) else None,
-            "largest_errors": self._worst(5, "value", "true_value"),
-        }
-
-    def _worst(self, limit: int, *columns: str) -> list[dict[str, Any]]:
-        """The rows with the largest errors, or the most confident mistakes."""
         if self._has_values:
-            rank = "absolute_error"
-            wrong = (row for row in self.rows("path", *columns, rank) if row[rank] is not None)
+            found = value_summary(self.rows, self.settings["labels"][self.settings["target"]])
         else:
-            rank = "probability"
-            rows = self.rows("path", *columns, "correct", rank)
-            wrong = (row for row in rows if row["correct"] is False)
-        return heapq.nlargest(limit, wrong, key=lambda row: row[rank])
-
-    def _class_summary(self) -> dict[str, Any]:
-        pairs = Counter(
-            (row["true_class"], row["predicted_class"])
-            for row in self.rows("true_class", "predicted_class")
-        )
-        labelled = sum(count for (true, _), count in pairs.items() if true is not None)
-        wrong = Counter({pair: n for pair, n in pairs.items() if pair[0] not in (None, pair[1])})
-        name = self._labels.short
-        return {
-            "images": pairs.total(),
-            "labelled": labelled,
-            "mistakes": wrong.total(),
-            "accuracy": 1 - wrong.total() / labelled if labelled else None,
-            "confusions": [
-                {"true": name(true), "predicted": name(predicted), "count": count}
-                for (true, predicted), count in wrong.most_common(5)
-            ],
-        }
+            found = class_summary(self.rows, self._labels)
+        return found | {"failed": [row["error"] for row in failed]}
 
     def explanation(self, row: Mapping[str, Any] | PathLike) -> Explanation:
         """From a row or its path: the predicted class's map and, for a mistake, the true class's.
@@ -145,15 +100,16 @@ class ScanRun:
         row = self._find(row) if isinstance(row, str | Path) else dict(row)  # type: ignore[arg-type]
         if isinstance(row["error"], str):
             raise BicamError(row["error"])
-        mistake = np.ndim(row["true_map"]) > 0
-        maps = [np.stack(row[name]) for name in ("map", "true_map")[: 1 + mistake]]
-        classes = [int(row[name]) for name in ("predicted_class", "true_class")[: 1 + mistake]]
+        maps, classes = [np.stack(row["map"])], [int(row["predicted_class"])]
+        if np.ndim(row["true_map"]) > 0:  # With no mistake it is None or, from pandas, NaN.
+            maps.append(np.stack(row["true_map"]))
+            classes.append(int(row["true_class"]))
         geometry = Geometry.from_dict(
             {k: np.asarray(v).tolist() for k, v in row["geometry"].items()}
         )
-        photo = _grey(geometry.size)
+        photo = grey(geometry.size)
         with noting([]):
-            size, found = self._small_copy(self._image(row))
+            size, found = as_seen(self._image(row), self.settings["preprocess"])
             photo = found if size == tuple(geometry.size) else photo
         return Explanation(
             values=torch.tensor(np.stack(maps), dtype=torch.float32)[None],
@@ -183,16 +139,6 @@ class ScanRun:
             raise BicamError(_NOT_STORED.format(self.folder, "images"))
         return self._entries[number].image
 
-    def _small_copy(self, image: Photo) -> tuple[tuple[int, ...], np.ndarray]:
-        """The image's size, and a copy of it as the model saw it."""
-        stored = self.settings["preprocess"]
-        steps = Preprocess.from_stored(stored) if stored else None
-        if isinstance(image, torch.Tensor) and image.is_floating_point():
-            item = Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
-            return item.geometry.size, Batch.of([item], [0], {}).small_copies(steps)[0]
-        photo = steps.read(image) if steps else read_photo(image)
-        return photo.size[::-1], small_copy(photo)
-
     def _find(self, path: PathLike) -> dict[str, Any]:
         spellings = [str(path), str(Path(path).absolute()), str(Path(path).resolve())]
         if row := find_row(shard_paths(self.folder), spellings):
@@ -204,42 +150,14 @@ class ScanRun:
 
         Each map is first scaled to a mean magnitude of 1, so that every image counts alike.
         """
-        totals: dict[int, Any] = defaultdict(float)
-        counts: Counter[int] = Counter()
-        shapes = set()
-        for row in self.rows("true_class", "predicted_class", "map", "true_map"):
-            index = row["predicted_class"] if row["true_class"] is None else row["true_class"]
-            values = np.array(row["true_map"] or row["map"], np.float32)
-            shapes.add(values.shape)
-            if len(shapes) > 1:
-                raise BicamError("mean maps need maps of one size: preprocess with a crop")
-            totals[index] += values / (np.abs(values).mean() or 1)
-            counts[index] += 1
-        return {index: (totals[index] / count, count) for index, count in sorted(counts.items())}
+        return mean_maps(self.rows)
 
     def plot_mean_maps(self, limit: int = 40) -> Figure:
         """The mean maps on one scale. Evidence that is always in one place stands out."""
-        from bicam.drawing import Panel, Row, draw_maps
-
         if not (means := self.mean_maps()):
             raise BicamError(f"{self.folder} holds no maps")
-        shown = sorted(heapq.nlargest(limit, means, key=lambda index: means[index][1]))
-        scale = max(float(np.abs(means[index][0]).max()) for index in shown) or 1.0
-        signed, shape = find_method(self.settings["method"]).signed, means[shown[0]][0].shape
-        panels = [
-            Panel(
-                means[i][0],
-                Geometry.whole(*shape),
-                self._labels.short(i),
-                f"mean of {means[i][1]} images",
-                signed,
-                scale,
-                self._has_values,
-            )
-            for i in shown
-        ]
-        note = f"The {limit} largest of {len(means)} classes." if len(means) > limit else ""
-        return draw_maps([Row(_grey(shape), "", panels)], note, photos=False)
+        signed = find_method(self.settings["method"]).signed
+        return draw_mean_maps(means, self._labels, limit, signed=signed, of_values=self._has_values)
 
     def report(
         self,
@@ -257,8 +175,9 @@ class ScanRun:
             loaded = replace(loaded, stated_task=self.settings["task"])  # As the scan settled it.
         if other := mismatch(self.settings, loaded):
             raise BicamError(f"{self.folder} was made with {other}")
+        worst = largest_errors if self._has_values else surest_mistakes
         column = "true_value" if self._has_values else "true_class"
-        if not (wrong := self._worst(limit, column, "content")):
+        if not (wrong := worst(self.rows, limit, column, "content")):
             raise BicamError(f"{self.folder} has no mistakes to report")
         images, truth = [self._image(row) for row in wrong], [row[column] for row in wrong]
         name, settings = self.settings["method"], self.settings["settings"]
@@ -286,8 +205,3 @@ class ScanRun:
                 raise BicamError(_NOT_STORED.format(self.folder, "inputs"))
             return {}
         return rows_of(self._extras, [self._keys.index(row["path"]) for row in rows])
-
-
-def _grey(shape: tuple[int, ...]) -> np.ndarray:
-    height, width = (max(1, round(224 * side / max(shape))) for side in shape)
-    return np.full((height, width, 3), 245, np.uint8)
