@@ -95,7 +95,7 @@ def test_a_file_that_just_changed_has_no_stamp(photo, monkeypatch):
     changed = photo.stat().st_ctime_ns
     for seconds, stamped in ((1, False), (3, True)):
         monkeypatch.setattr(digests.time, "time_ns", lambda s=seconds: changed + s * 10**9)
-        assert bool(digests.stamp_of([photo])) == stamped
+        assert bool(digests.stat_digest([photo])) == stamped
 
 
 def test_a_file_that_changes_while_it_is_read_gets_no_row(model, folders, monkeypatch):

@@ -19,7 +19,7 @@ def with_changed_preprocess(model: Model, changes: dict[str, Any]) -> Model:
     lone = [name for name in ("mean", "std") if isinstance(changes.get(name), float)]
 
     def with_channels(count: int) -> Model:
-        fields = changes | {name: (changes[name],) * count for name in lone}
+        fields: dict[str, Any] = changes | {name: (changes[name],) * count for name in lone}
         return replace(model, preprocess=replace(own, **fields) if own else Preprocess(**fields))
 
     if len(lone) == 2:

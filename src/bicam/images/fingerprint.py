@@ -14,6 +14,11 @@ from torch import Tensor
 LIBRARIES = ("torch", "torchvision", "timm", "transformers")
 
 
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    """For hashing: its values as they are stored, in any dtype and with no needless copy."""
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 class _Describer(pickle.Pickler):
     """Writes the same bytes in every process, and functions by their content. Never read back."""
 
@@ -25,8 +30,7 @@ class _Describer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         parts: Any
         if isinstance(value, Tensor):
-            content = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-            parts = value.shape, hashlib.sha256(content.numpy().data).hexdigest()
+            parts = value.shape, hashlib.sha256(tensor_bytes(value)).hexdigest()
         elif isinstance(value, ModuleType):
             parts = value.__name__
         elif isinstance(value, CodeType):

@@ -41,9 +41,9 @@ def open_named(
     if isinstance(place, Files):
         if is_for_open_clip(place, is_encoder=is_encoder):
             return describe(open_clip_from(place), name)
-        if is_encoder and not place.find(PEFT_CONFIG, trained.DESCRIPTION):
+        if is_encoder and not place.fetch(PEFT_CONFIG, trained.DESCRIPTION):
             return describe(_by_config(place).create_encoder(place).eval(), name, download=True)
-        if place.find(PEFT_CONFIG):
+        if place.fetch(PEFT_CONFIG):
             return _from_peft(name, place, headless=headless)
     return _create(name, place, pretrained=not isinstance(tuned, FullWeights), headless=headless)
 
@@ -74,8 +74,8 @@ def _create(name: str, place: Files | str, *, pretrained: bool, headless: bool) 
         module = ADAPTERS[library].create(key, pretrained, headless).eval()
         return describe(module, name)
     module = _by_config(place).create(place, pretrained, headless).eval()
-    if place.find(trained.DESCRIPTION):
-        place.find(trained.ADDED)
+    if place.fetch(trained.DESCRIPTION):
+        place.fetch(trained.ADDED)
         return replace(trained.restore(place.folder, module), name=name)
     return describe(module, name, download=True)
 

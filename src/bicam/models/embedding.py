@@ -1,6 +1,7 @@
 """One vector per image from any encoder, for `task="embedding"`."""
 
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -24,6 +25,11 @@ def embed(module: nn.Module, pixels: Tensor, /, **extras: Any) -> Any:
         return call(module, pixels, **extras)
     if not library.heads or library.adapter.projects(library.model):
         return library.adapter.embedding(library.model, call(module, pixels, **extras))
+    return head_inputs(library.heads, lambda: call(module, pixels, **extras))
+
+
+def head_inputs(heads: Sequence[nn.Module], run: Callable[[], Any]) -> Tensor:
+    """What these heads are given during `run`, side by side: `[images, features]`."""
     features: list[Tensor] = []
     thread = threading.get_ident()
 
@@ -32,7 +38,7 @@ def embed(module: nn.Module, pixels: Tensor, /, **extras: Any) -> Any:
             features.append(args[0].flatten(1))
 
     with ExitStack() as hooks:
-        for head in library.heads:
+        for head in heads:
             hooks.enter_context(head.register_forward_pre_hook(note))
-        call(module, pixels, **extras)
+        run()
     return torch.cat(features, dim=1)

@@ -4,14 +4,14 @@ The hub is asked once which commit a revision is. Every file then comes from tha
 libraries read the cache's folder, so that none of them asks again or waits for an absent network.
 """
 
-import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
 
-from bicam.errors import BicamError, failing_as, first_line
-from bicam.files import read_text
+from bicam.errors import BicamError, first_line
+from bicam.files import read_json
 
 CONFIG = "config.json"
 WEIGHTS = (
@@ -38,8 +38,8 @@ class Files:
     def commit(self) -> str | None:
         return self.folder.name if self.repository else None
 
-    def find(self, *names: str) -> Path | None:
-        """One of these alternatives: the first that is here, or else the first on the hub."""
+    def fetch(self, *names: str) -> Path | None:
+        """One of these alternatives: the first that is here, or else the first to be downloaded."""
         for name in names:
             if (self.folder / name).is_file():
                 return self.folder / name
@@ -57,15 +57,17 @@ class Files:
                     raise BicamError(_cause(self.repository, self.commit, error)) from error
         return None
 
+    def fetch_all(self, names: Iterable[str]) -> list[Path]:
+        """Each of these that the model has."""
+        return [path for name in names if (path := self.fetch(name))]
+
     def require(self, *names: str) -> Path:
-        if path := self.find(*names):
+        if path := self.fetch(*names):
             return path
         raise BicamError(self.trouble or f"{self} has no {' or '.join(names)}")
 
     def read(self, name: str) -> Any:
-        path = self.require(name)
-        with failing_as(f"cannot read {path}", ValueError):
-            return json.loads(read_text(path))
+        return read_json(self.require(name))
 
     def weights(self) -> list[Path]:
         """The file that `save_pretrained` wrote, or its shards."""

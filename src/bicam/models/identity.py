@@ -11,6 +11,7 @@ from torch import Tensor
 from bicam.batching import in_batches
 from bicam.errors import failing_as
 from bicam.images import Inputs, Preprocess
+from bicam.images.fingerprint import tensor_bytes
 from bicam.models.model import Model
 from bicam.models.readout import Readout
 
@@ -43,7 +44,7 @@ def weights_digest(model: Model) -> str:
     digest = hashlib.sha256()
     for tensor in model.module.state_dict().values():
         if isinstance(tensor, Tensor):
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(tensor_bytes(tensor))
     return digest.hexdigest()
 
 

@@ -22,9 +22,9 @@ def is_factory(source: object) -> bool:
 
 def is_for_open_clip(files: Files, *, is_encoder: bool) -> bool:
     """timm's repositories of CLIP models also have a config, of the image tower alone."""
-    if files.find(CONFIG) and (not is_encoder or "model_type" in files.read(CONFIG)):
+    if files.fetch(CONFIG) and (not is_encoder or "model_type" in files.read(CONFIG)):
         return False
-    return bool(files.find(OPEN_CLIP_CONFIG))
+    return bool(files.fetch(OPEN_CLIP_CONFIG))
 
 
 def locate(source: PathLike, revision: str | None) -> Files | str:
@@ -62,7 +62,7 @@ def locate(source: PathLike, revision: str | None) -> Files | str:
 
 def base_of(files: Files) -> Files | str:
     """The model that a PEFT adapter was trained on. A file's word is never taken as a factory."""
-    if files.find(CONFIG) and files.find(*WEIGHTS):
+    if files.fetch(CONFIG) and files.fetch(*WEIGHTS):
         return files
     config = files.read(PEFT_CONFIG)
     advice = "give its base as the model, and the adapter's folder as weights"

@@ -39,7 +39,10 @@ _BY_NAME = {
     ("tanh",): [_Guess(2, True)],
 }
 _ALSO_HEADS = ("exp", "softplus", "tanh")
-"""A value may end in one of these, and in places it is as good as equal to a sigmoid."""
+"""Functions that may also end a regression's head, whose output is then no probability.
+
+Values alone cannot tell: far below zero, `exp(x)` and `softplus(x)` are nearly `sigmoid(x)`.
+"""
 _GUESSES = {
     getattr(owner, name): guesses
     for names, guesses in _BY_NAME.items()

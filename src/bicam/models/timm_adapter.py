@@ -78,7 +78,7 @@ class Timm(Adapter):
         return timm.create_model(name, pretrained)
 
     def adopt(self, module: Any, files: Files) -> bool:
-        config = files.read(CONFIG) if files.find(CONFIG) else {}
+        config = files.read(CONFIG) if files.fetch(CONFIG) else {}
         if "pretrained_cfg" not in config:
             return False
         named = {key: config.get(key) for key in ("label_names", "label_descriptions")}

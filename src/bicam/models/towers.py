@@ -14,7 +14,7 @@ from bicam.images import Preprocess
 from bicam.models.adapter import lineage
 from bicam.models.hub import Files
 from bicam.models.registry import library_model
-from bicam.models.transformers_adapter import TOKENIZER_FILES, image_processor_of, tokenizer_of
+from bicam.models.transformers_processors import TOKENIZER_FILES, image_processor_of, tokenizer_of
 
 OPEN_CLIP_CONFIG = "open_clip_config.json"
 _OPEN_CLIP = {"open_clip.model.CLIP", "open_clip.model.CustomTextCLIP"}
@@ -38,7 +38,10 @@ class Towers(ABC):
 
     @abstractmethod
     def preprocess(self, processor: Any = None) -> Preprocess | None:
-        """Where it takes more than converting the image processor."""
+        """The model's steps, from `processor` or its own. None where the usual ones do.
+
+        The usual ones are `Preprocess.convert` of what the user gave, or else the adapter's.
+        """
 
     @property
     def bias(self) -> Tensor | None:
@@ -175,6 +178,5 @@ def open_clip_from(files: Files) -> nn.Module:
     if "trust_remote_code" in str(files.read(OPEN_CLIP_CONFIG)):
         raise BicamError(f"{files} asks to run its own code, which bicam never does")
     files.require("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
-    for name in TOKENIZER_FILES:
-        files.find(name)
+    files.fetch_all(TOKENIZER_FILES)
     return create_open_clip(f"local-dir:{files.folder}", None)

@@ -2,12 +2,12 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, final
 
+import torch
 from torch import Tensor, nn
 
 from bicam.errors import BicamError, failing_as
@@ -21,9 +21,11 @@ from bicam.models.adapter import (
     config_labels,
     lineage,
 )
-from bicam.models.hub import CONFIG, Files, cached, resolve
+from bicam.models.hub import CONFIG, Files
 from bicam.models.readout import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bicam.models.timm_adapter import Timm, timm_preprocess
+from bicam.models.transformers_files import quietly, read_model, read_saved, with_origin
+from bicam.models.transformers_processors import PROCESSOR_FILES, preprocess_of
 
 _HEADS = ("classifier", "cls_classifier", "distillation_classifier")
 _INTERPOLATE = "interpolate_pos_encoding"
@@ -32,101 +34,6 @@ _TASKS = {
     "multi_label_classification": MULTI_LABEL,
     "regression": REGRESSION,
 }
-TOKENIZER_FILES = (
-    *("tokenizer_config.json", "special_tokens_map.json", "tokenizer.json"),
-    *("spiece.model", "tokenizer.model", "vocab.json", "merges.txt"),
-)
-_PROCESSORS = ("preprocessor_config.json", "processor_config.json")
-_CHAT_FILES = (
-    *("chat_template.jinja", "chat_template.json", "added_tokens.json"),
-    "video_preprocessor_config.json",
-)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Without the load report, whose findings become our errors, and its progress bar."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def _read(kind: Any, folder: Path | None, **options: Any) -> Any:
-    with _quietly():
-        return kind.from_pretrained(folder, trust_remote_code=False, **options)
-
-
-def _read_model(kind: Any, folder: Path | None, **options: Any) -> tuple[Any, dict[str, Any]]:
-    """A model, and the report of which weights did not fit it."""
-    return _read(kind, folder, output_loading_info=True, ignore_mismatched_sizes=True, **options)
-
-
-def _origin(module: Any, download: bool) -> Files | None:
-    """Where a module came from. If the user loaded it, that is the commit in the cache."""
-    name = module.config.name_or_path
-    if hasattr(module, "bicam_files"):
-        return module.bicam_files if download else Files(module.bicam_files.folder)
-    if name and Path(name).is_dir():
-        return Files(Path(name))
-    if name.count("/") != 1 or name.startswith((".", "/")):
-        return None
-    folder = cached(name, None, CONFIG)
-    if download:
-        return resolve(name, folder.name if folder else None, CONFIG)
-    return Files(folder) if folder else None
-
-
-@lru_cache(maxsize=32)
-def _processor(folder: Path, *contents: bytes) -> Preprocess:
-    """Remembered by its files' `contents`, since a folder can be written again at any time."""
-    from transformers import AutoImageProcessor
-
-    with failing_as(f"cannot use the image processor in {folder}"):
-        return Preprocess.convert(_read(AutoImageProcessor, folder))
-
-
-def tokenizer_of(module: Any) -> Any:
-    from transformers import AutoTokenizer
-
-    files = _origin(module, download=True)
-    if not files or not [name for name in TOKENIZER_FILES if files.find(name)]:
-        raise BicamError(
-            f"{type(module).__name__} comes with no tokenizer: give load() one, or its processor "
-            "as preprocess"
-        )
-    with failing_as(f"cannot use the tokenizer of {files}"):
-        return _read(AutoTokenizer, files.folder)
-
-
-def image_processor_of(module: Any) -> Any:
-    from transformers import AutoImageProcessor
-
-    files = _origin(module, download=True)
-    if not files or not [name for name in _PROCESSORS if files.find(name)]:
-        return None
-    return _read(AutoImageProcessor, files.folder)
-
-
-def chat_processor_of(module: Any) -> Any:
-    from transformers import AutoProcessor
-
-    files = _origin(module, download=True)
-    if not files or not [name for name in _PROCESSORS if files.find(name)]:
-        raise BicamError(
-            f"{type(module).__name__} comes with no processor: give load() one as preprocess"
-        )
-    for name in (*TOKENIZER_FILES, *_CHAT_FILES):
-        files.find(name)
-    with failing_as(f"cannot use the processor of {files}"):
-        return _read(AutoProcessor, files.folder)
 
 
 def _check_not_text_only(config: Any, name: str) -> None:
@@ -146,10 +53,19 @@ def _parameters(forward: Any) -> list[str]:
     return list(inspect.signature(forward).parameters)
 
 
-def _from(files: Files, module: Any) -> Any:
-    module.name_or_path = module.config.name_or_path = str(files)
-    module.bicam_files = files
-    return module
+def _blank(kind: Any, files: Files, config: Any) -> Any:
+    module = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    return with_origin(module, files)
+
+
+def _pretrained(kind: Any, files: Files, config: Any) -> tuple[Any, set[str], dict[str, Any]]:
+    """A model, the weights that its files lack, and the saved shapes of those that do not fit."""
+    if files.repository:
+        files.weights()  # Downloads them.
+    options = {"config": config, "dtype": torch.float32, "weights_only": True}
+    module, report = read_model(kind, files.folder, **options)
+    misfits = {key: shape for key, shape, _ in report["mismatched_keys"]}
+    return with_origin(module, files), set(report["missing_keys"]), misfits
 
 
 def _has_gaps(names: dict[int, str]) -> bool:
@@ -169,64 +85,60 @@ class Transformers(Adapter):
         return "transformers.modeling_utils.PreTrainedModel" in lineage(module)
 
     def create(self, source: str | Files, pretrained: bool, headless: bool) -> nn.Module:
-        import torch
         import transformers as tf
-        from transformers import AutoConfig, AutoModelForImageClassification
         from transformers.initialization import no_init_weights
 
         assert isinstance(source, Files)
-        config = _read(AutoConfig, source.folder)
+        config = read_saved(tf.AutoConfig, source.folder)
         if type(config) not in tf.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             if type(config) in tf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-                return self._vision_language(source, config, pretrained)
+                return self._vision_language(source, config, pretrained=pretrained)
             _check_not_text_only(config, str(source))
         if headless or not pretrained:
             config.num_labels = config.num_labels or 2  # A head to be resized.
         if pretrained:
-            module = self._pretrained(source, config, headless)
-        else:
-            with _quietly(), no_init_weights():
-                module = AutoModelForImageClassification.from_config(
-                    config, dtype=torch.float32, trust_remote_code=False
-                )
-        return _from(source, module)
+            return self._classifier(source, config, headless=headless)
+        with quietly(), no_init_weights():
+            return _blank(tf.AutoModelForImageClassification, source, config)
 
-    def _vision_language(self, files: Files, config: Any, pretrained: bool) -> nn.Module:
-        import torch
+    def _vision_language(self, files: Files, config: Any, *, pretrained: bool) -> nn.Module:
         from transformers import AutoModelForImageTextToText
 
         if not pretrained:
-            module = AutoModelForImageTextToText.from_config(
-                config, dtype=torch.float32, trust_remote_code=False
-            )
-            return _from(files, module)
-        files.weights()
-        files.find("generation_config.json")  # It names the tokens that end an answer.
-        options = {"config": config, "dtype": torch.float32, "weights_only": True}
-        module, report = _read_model(AutoModelForImageTextToText, files.folder, **options)
-        check_fit(report["missing_keys"], (), [key for key, *_ in report["mismatched_keys"]])
-        return _from(files, module)
+            return _blank(AutoModelForImageTextToText, files, config)
+        files.fetch("generation_config.json")  # It names the tokens that end an answer.
+        module, missing, misfits = _pretrained(AutoModelForImageTextToText, files, config)
+        check_fit(missing, (), misfits)
+        return module
+
+    def _classifier(self, files: Files, config: Any, *, headless: bool) -> nn.Module:
+        from transformers import AutoModelForImageClassification
+
+        module, missing, misfits = _pretrained(AutoModelForImageClassification, files, config)
+        if "classifier.weight" in misfits and _has_gaps(config.id2label):
+            # transformers takes the number of names for the number of classes.
+            classes = misfits["classifier.weight"][0]
+            unnamed = [f"LABEL_{index}" for index in range(classes)]
+            config.id2label = dict(enumerate(config_labels(config.id2label, classes) or unnamed))
+            return self._classifier(files, config, headless=headless)
+        heads = self.heads(module)
+        in_heads = tuple(f"{name}." for name, child in module.named_modules() if child in heads)
+        check_fit([key for key in missing if not key.startswith(in_heads)], (), misfits)
+        if missing and not headless:
+            raise BicamError(NO_HEAD.format(name=files))
+        return module
 
     def create_encoder(self, source: Files) -> nn.Module:
-        import torch
-        import transformers
+        import transformers as tf
 
-        config = _read(transformers.AutoConfig, source.folder)
+        config = read_saved(tf.AutoConfig, source.folder)
         saved_as = (config.architectures or [""])[0]
         if "ForImageClassification" in saved_as:
             return self.create(source, pretrained=True, headless=False)
-        if source.repository:
-            source.weights()
-        kind = (
-            getattr(transformers, saved_as)
-            if saved_as.endswith("WithProjection")
-            else transformers.AutoModel
-        )
-        options = {"config": config, "dtype": torch.float32, "weights_only": True}
-        module, report = _read_model(kind, source.folder, **options)
-        missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
-        check_fit(missing, (), [key for key, *_ in report["mismatched_keys"]])
-        return _from(source, module)
+        kind = getattr(tf, saved_as) if saved_as.endswith("WithProjection") else tf.AutoModel
+        module, missing, misfits = _pretrained(kind, source, config)
+        check_fit([key for key in missing if not key.startswith("pooler.")], (), misfits)
+        return module
 
     def writes(self, module: Any) -> bool:
         return module.can_generate()
@@ -245,28 +157,6 @@ class Transformers(Adapter):
             return tokens[:, 0]
         return tokens.mean(1) if tokens.ndim == 3 else tokens.mean((2, 3))
 
-    def _pretrained(self, files: Files, config: Any, headless: bool) -> Any:
-        import torch
-        from transformers import AutoModelForImageClassification
-
-        if files.repository:
-            files.weights()
-        options = {"config": config, "dtype": torch.float32, "weights_only": True}
-        module, report = _read_model(AutoModelForImageClassification, files.folder, **options)
-        misfits = {key: shape for key, shape, _ in report["mismatched_keys"]}
-        if "classifier.weight" in misfits and _has_gaps(config.id2label):
-            # transformers takes the number of names for the number of classes.
-            classes = misfits["classifier.weight"][0]
-            unnamed = [f"LABEL_{index}" for index in range(classes)]
-            config.id2label = dict(enumerate(config_labels(config.id2label, classes) or unnamed))
-            return self._pretrained(files, config, headless)
-        heads = self.heads(module)
-        in_heads = tuple(f"{name}." for name, child in module.named_modules() if child in heads)
-        check_fit([k for k in report["missing_keys"] if not k.startswith(in_heads)], (), misfits)
-        if report["missing_keys"] and not headless:
-            raise BicamError(NO_HEAD.format(name=files))
-        return module
-
     def rename(self, module: Any, state: State) -> State:
         """Files keep the keys of transformers 4, which only `from_pretrained` translates."""
         own = module.state_dict()
@@ -274,7 +164,7 @@ class Transformers(Adapter):
             return state
         config = copy.deepcopy(module.config)
         with failing_as("the weights do not fit this architecture"):
-            twin, report = _read_model(type(module), None, config=config, state_dict=dict(state))
+            twin, report = read_model(type(module), None, config=config, state_dict=dict(state))
         misfits = [key for key, *_ in report["mismatched_keys"]]
         check_fit((), set(report["unexpected_keys"]) - set(own), set(misfits) - set(state))
         blank = {*report["missing_keys"], *misfits}
@@ -295,31 +185,25 @@ class Transformers(Adapter):
     def adopt(self, module: Any, files: Files) -> bool:
         from transformers import AutoConfig
 
-        if files.find(*_PROCESSORS):
+        if files.fetch(*PROCESSOR_FILES):
             module.bicam_files = files
-        if not files.find(CONFIG):
+        if not files.fetch(CONFIG):
             return False
-        config = _read(AutoConfig, files.folder)
+        config = read_saved(AutoConfig, files.folder)
         for name in ("id2label", "label2id", "problem_type", "pretrained_cfg"):
             if hasattr(config, name):
                 setattr(module.config, name, getattr(config, name))
         return True
 
     def save(self, module: Any, folder: Path) -> None:
-        with _quietly():
+        with quietly():
             module.save_pretrained(folder)
 
     def preprocess(self, module: Any, download: bool) -> Preprocess | None:
         if inner := _wrapped(module):
             config = getattr(module.config, "pretrained_cfg", None) or inner.pretrained_cfg
             return timm_preprocess(inner, config)
-        if not (files := _origin(module, download)):
-            return None
-        if found := [path for name in _PROCESSORS if (path := files.find(name))]:
-            return _processor(files.folder, *(path.read_bytes() for path in found))
-        if files.trouble:
-            raise BicamError(f"cannot get the image processor: {files.trouble}")
-        return None
+        return preprocess_of(module, download=download)
 
     def labels(self, module: Any) -> tuple[str, ...] | None:
         names, heads = module.config.id2label or {}, self.heads(module)

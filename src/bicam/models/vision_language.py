@@ -8,7 +8,7 @@ from bicam.models.adapter import TEXT_ONLY
 from bicam.models.model import Model
 from bicam.models.readout import WORDS
 from bicam.models.registry import library_model
-from bicam.models.transformers_adapter import chat_processor_of
+from bicam.models.transformers_processors import chat_processor_of
 
 
 def writes_words(model: Model) -> bool:

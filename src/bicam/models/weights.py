@@ -103,7 +103,7 @@ def read_weights(source: PathLike, key: str | None) -> Weights:
     if not path.is_dir():
         return FullWeights(Checkpoint([path], key))
     files = Files(path)
-    if not files.find(PEFT_CONFIG):
+    if not files.fetch(PEFT_CONFIG):
         return FullWeights(Checkpoint(files.weights(), key), files)
     if key is not None:
         raise BicamError(f"{path} is a PEFT adapter, which takes no weights_key")

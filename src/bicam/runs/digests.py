@@ -41,7 +41,7 @@ def content_of(files: Sequence[PathLike]) -> str:
     return " ".join(digests)
 
 
-def stamp_of(files: Sequence[PathLike]) -> str | None:
+def stat_digest(files: Sequence[PathLike]) -> str | None:
     """A quick token that holds only as long as the files' content does.
 
     An edit can keep a file's size and put its mtime back, but not its ctime. There is no token

@@ -9,10 +9,10 @@ import pyarrow as pa
 from bicam.batching import in_batches, read_ahead
 from bicam.errors import BicamError, MixedBatchError, NotFiniteError
 from bicam.models import Model
-from bicam.runs.digests import content_of, digest, stamp_of
+from bicam.runs.digests import content_of, digest, stat_digest
 
 PROVENANCE = {"digest": pa.string(), "content": pa.string(), "stamp": pa.string()}
-"""A row's `Task.digest`, and the `content_of` and `stamp_of` its files."""
+"""A row's `Task.digest`, and the `content_of` and `stat_digest` its files."""
 
 
 class Task(NamedTuple):
@@ -80,9 +80,9 @@ class Job(ABC):
 
     def _start_row(self, task: Task, basis: str) -> tuple[dict[str, Any], Any]:
         """The row's names and provenance, and the item decoded from the very bytes they name."""
-        stamp, content = stamp_of(task.files), content_of(task.files)
+        stamp, content = stat_digest(task.files), content_of(task.files)
         decoded = self.read(task.item)
-        untouched = stamp is not None and stamp == stamp_of(task.files)
+        untouched = stamp is not None and stamp == stat_digest(task.files)
         if not untouched and content != content_of(task.files):
             raise BicamError(f"{' or '.join(task.files)} changed while it was read")
         provenance = {"digest": task.digest(basis, content), "content": content, "stamp": stamp}

@@ -12,7 +12,7 @@ from bicam.batching import read_ahead
 from bicam.errors import BicamError, noting
 from bicam.files import to_json
 from bicam.models import identity
-from bicam.runs.digests import content_of, digest, stamp_of
+from bicam.runs.digests import content_of, digest, stat_digest
 from bicam.runs.job import Job, Task
 from bicam.runs.shards import VERSION, DamagedError, Shard, open_shard, shard_paths, write_shard
 
@@ -70,7 +70,9 @@ class Reuse:
             return {}
         by_digest = {row.digest: row for row in self._rows}
         by_key = {row.key: row for row in self._rows}
-        stamps = {files: stamp_of(files) for files in dict.fromkeys(task.files for task in tasks)}
+        stamps = {
+            files: stat_digest(files) for files in dict.fromkeys(task.files for task in tasks)
+        }
         claims: dict[str, _Claim] = {}
 
         def claim(contents: dict[tuple[str, ...], str]) -> None:
@@ -78,8 +80,11 @@ class Reuse:
                 key = task.names[self._key]
                 if key not in claims and task.files in contents:
                     wanted = task.digest(self.basis, contents[task.files])
-                    own = key in by_key and by_key[key].digest == wanted
-                    if row := by_key[key] if own else by_digest.get(wanted):
+                    # Copies of one photo share a digest, and each should keep its own row.
+                    row = by_key.get(key)
+                    if row is None or row.digest != wanted:
+                        row = by_digest.get(wanted)
+                    if row:
                         claims[key] = _Claim(row, task, stamps[task.files])
 
         known = {row.stamp: row.content for row in self._rows if row.stamp}

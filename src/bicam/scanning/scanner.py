@@ -15,7 +15,7 @@ from bicam.models.identity import identify
 from bicam.runs import Task, method_facts, outside, run, shard_paths, storable
 from bicam.scanning.job import Item, Scanning
 from bicam.scanning.results import ScanRun
-from bicam.scanning.sources import Collection, Described, digest_of
+from bicam.scanning.sources import Collection, Described, values_digest
 from bicam.scanning.truths import are_values, true_classes, true_values
 
 
@@ -168,7 +168,7 @@ def _explained_output(readout: Readout, target: Any) -> int | None:
 def _tasks(images: Sequence[Described], truths: Sequence[Any], extras: Extras) -> list[Task]:
     tasks: dict[str, Task] = {}
     for number, (image, true) in enumerate(zip(images, truths, strict=True)):
-        own = {name: digest_of(row) for name, row in rows_of(extras, [number]).items()}
+        own = {name: values_digest(row) for name, row in rows_of(extras, [number]).items()}
         files = (image.file,) if image.file else ()
         task = Task(Item(number, true), {"path": image.key}, files, (true, image.pixels, own))
         if tasks.setdefault(image.key, task).facts != task.facts:

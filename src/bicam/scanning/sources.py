@@ -15,6 +15,7 @@ from bicam.datasets import read_image_list
 from bicam.errors import BicamError
 from bicam.files import is_path
 from bicam.images import Entry, Images, class_names_of, find_images, list_images
+from bicam.images.fingerprint import tensor_bytes
 from bicam.images.reading import SUFFIXES
 from bicam.images.unread import unread_file
 from bicam.runs import storable
@@ -66,15 +67,15 @@ class Described:
         if is_path(entry.image):
             file = os.path.abspath(entry.image)
             return cls(storable(file), file, None, entry.label)
-        return cls(f"#{number:09d}", None, digest_of(entry.image), entry.label)
+        return cls(f"#{number:09d}", None, values_digest(entry.image), entry.label)
 
 
 def number_in(key: str) -> int | None:
     return int(key[1:]) if key.startswith("#") else None
 
 
-def digest_of(values: Any) -> str:
-    """Of an image, or of a row of other inputs."""
+def values_digest(values: Any) -> str:
+    """Of an image in memory, or of a row of other inputs."""
     about: Any = None
     if file := unread_file(values):
         content = file
@@ -83,8 +84,7 @@ def digest_of(values: Any) -> str:
         about = values.mode, values.size, values.getpalette(), values.info.get("transparency"), turn
         content = values.tobytes()
     elif isinstance(values, torch.Tensor):
-        about = values.dtype, values.shape
-        content = values.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        about, content = (values.dtype, values.shape), bytes(tensor_bytes(values))
     elif isinstance(values, np.ndarray):
         about, content = (values.dtype, values.shape), values.tobytes()
     else:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from bicam.batching import in_batches
 from bicam.images import Inputs
 from bicam.models import Model
+from bicam.models.embedding import head_inputs
 from bicam.statistics import average_precision
 from bicam.training.data import Photos
 from bicam.training.loop import Trainer
@@ -32,20 +32,13 @@ def fit_head(
     trainer: Trainer, model: Model, photos: Photos, heads: list[nn.Linear], epochs: int, rate: float
 ) -> None:
     """The backbone runs once per photo. The head is fitted on standardised features."""
-    seen: list[Tensor] = []
     features: list[Tensor] = []
     truths = []
 
     def features_of(images: list[Tensor]) -> Tensor:
-        seen.clear()
-        model.infer(Inputs(torch.stack(images)))
-        return torch.cat(seen, dim=1).float()
+        return head_inputs(heads, lambda: model.infer(Inputs(torch.stack(images)))).float()
 
-    with ExitStack() as hooks, trainer.autocast():
-        for head in heads:
-            hooks.enter_context(
-                head.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-            )
+    with trainer.autocast():
         for inputs, truth in photos.in_order(trainer.batch_size):
             features += in_batches(features_of, inputs, lambda _: trainer.batch_size)
             truths.append(truth)
@@ -56,7 +49,9 @@ def fit_head(
 
     probe = nn.Linear(x.shape[1], y.shape[1], device=x.device)
     nn.init.zeros_(probe.weight)
-    probe.bias.data = ((y.sum(0) + 0.5) / (len(y) + 1)).logit() * photos.multi_label
+    nn.init.zeros_(probe.bias)
+    if photos.multi_label:  # Each class starts at how common it is.
+        probe.bias.data = ((y.sum(0) + 0.5) / (len(y) + 1)).logit()
 
     def batches(order: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         return ((x[indices], y[indices]) for indices in order)
