@@ -1,6 +1,5 @@
 """`bicam.train`."""
 
-import copy
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +10,12 @@ import numpy as np
 import torch
 
 from bicam.errors import BicamError, check_choice, check_count, check_positive, failing_as
-from bicam.files import PathLike, is_path, owning
+from bicam.files import PathLike, owning
 from bicam.images import Inputs
 from bicam.labels import described
 from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Source, trained
 from bicam.models.identity import identify
-from bicam.models.loading import open_model
+from bicam.models.loading import free_to_change, open_model
 from bicam.models.networks import TsCam, VitShapley, tokens
 from bicam.models.registry import library_model
 from bicam.runs import outside
@@ -70,13 +69,15 @@ def train(
     check_count("batch_size", batch_size)
     check_count("seed", seed, least=0)
     check_positive("learning_rate", rate)
+    # A checkpoint that held NumPy's numbers could not be read back.
+    epochs, batch_size, seed, rate = int(epochs), int(batch_size), int(seed), float(rate)
     folder = Path(output)
     resumable = not trained.is_trained(folder) and checkpoint_paths(folder)
     if any(folder.glob("[!.]*")) and not resumable:
         raise BicamError(f"{folder} is not empty: give a new folder")
 
     source = open_model(model, headless=True)
-    module = source.module if is_path(model) else copy.deepcopy(source.module)
+    module = free_to_change(source, model).module
     steps = source.require_preprocess()
     loaded = Model(module, source.name, steps, labels=None, stated_task=SINGLE_LABEL)
     library = library_model(loaded.module)
