@@ -69,6 +69,13 @@ def test_corrected_labels_replace_their_rows(model, folders, tmp_path):
     assert list(run.rows("true_label")) == [{"true_label": "dog"}]
 
 
+def test_one_tensor_that_holds_nan_does_not_stop_the_run(model, tmp_path):
+    tensors = torch.randn(3, 3, 32, 48)
+    tensors[1, 0, 0, 0] = torch.nan
+    summary = bicam.scan(model, tensors, tmp_path / "run").summary()
+    assert (summary["images"], len(summary["failed"])) == (2, 1)
+
+
 def test_one_image_that_gives_nan_does_not_stop_the_run(folders, tmp_path):
     module = zoo.Wrapper(lambda s, x: s.head(s.backbone(x / x.std((1, 2, 3), keepdim=True))))
     Image.new("RGB", (9, 9)).save(folders / "black.png")

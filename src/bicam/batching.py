@@ -30,19 +30,20 @@ def in_batches[T, U](
             while waiting:
                 batch = waiting.pop()
                 half = (len(batch) + 1) // 2
-                try:
-                    results = [work(batch)] if len(batch) <= fitting.get(key, count) else []
-                except Exception as error:
-                    is_too_large = is_out_of_memory(error)
-                    if len(batch) == 1 or not (is_too_large or isinstance(error, split_on)):
-                        raise
-                    if is_too_large:
-                        fitting[key] = half
-                    results = []
-                # Outside the `except`, whose traceback holds the failed attempt's tensors.
-                yield from results
-                if not results:
-                    waiting += [batch[half:], batch[:half]]
+                if len(batch) <= fitting.get(key, count):
+                    try:
+                        result = work(batch)
+                    except Exception as error:
+                        is_too_large = is_out_of_memory(error)
+                        if len(batch) == 1 or not (is_too_large or isinstance(error, split_on)):
+                            raise
+                        if is_too_large:
+                            fitting[key] = half
+                    else:
+                        yield result
+                        del result  # Or it would be held during the next batch's work.
+                        continue
+                waiting += [batch[half:], batch[:half]]
 
 
 def read_ahead[T, U](function: Callable[[T], U], items: Iterable[T], depth: int) -> Iterator[U]:

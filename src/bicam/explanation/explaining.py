@@ -81,7 +81,7 @@ def traced(
     with model.frozen() as modules:
         inputs = inputs.to(model.device)
         if not inputs.pixels.sum(dtype=torch.float32).isfinite():
-            raise BicamError("the input holds NaN or infinity")
+            raise NotFiniteError("the input holds NaN or infinity")
         for probe_again in (False, True):
             tracer = Tracer(model, modules, inputs, question, probe_again)
             try:

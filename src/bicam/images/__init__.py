@@ -1,6 +1,14 @@
 """Files to upright RGB to model input, remembering the geometry."""
 
-from bicam.images.batches import Batch, Prepared, Progress, each_batch, prepare
+from bicam.images.batches import (
+    Batch,
+    Prepared,
+    Progress,
+    each_batch,
+    for_display,
+    is_model_input,
+    prepare,
+)
 from bicam.images.geometry import Box, Geometry
 from bicam.images.inputs import Extras, Inputs, read_extras, rows_of
 from bicam.images.pipelines import as_bytes
@@ -26,6 +34,8 @@ __all__ = [
     "class_names_of",
     "each_batch",
     "find_images",
+    "for_display",
+    "is_model_input",
     "list_images",
     "measure_views",
     "prepare",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, TypeGuard, final
 
 import numpy as np
 import torch
@@ -52,25 +52,30 @@ class Batch:
         copies = [item.small for item in self.items]
         if all(copy is not None for copy in copies):
             return [copy for copy in copies if copy is not None]
-        step = math.ceil(max(self.inputs.pixels.shape[2:]) / SMALL_SIDE)
-        pixels = self.inputs.pixels[..., ::step, ::step].float()
-        if preprocess and len(preprocess.mean) == pixels.shape[1]:
-            pixels = preprocess.restore(pixels)
-        else:
-            low, high = (f(pixels, (2, 3), keepdim=True) for f in (torch.amin, torch.amax))
-            pixels = (pixels - low) / (high - low).clamp(min=1e-12)
-        if pixels.shape[1] != 3:
-            pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
-        shown = (pixels * 255).round_().clamp_(0, 255).byte().cpu().permute(0, 2, 3, 1).numpy()
+        shown = for_display(self.inputs.pixels, preprocess)
         return [shown[i] if copy is None else copy for i, copy in enumerate(copies)]
 
 
-def is_model_input(image: Any) -> bool:
+def for_display(pixels: Tensor, preprocess: Preprocess | None) -> np.ndarray:
+    """Model input as small RGB bytes, `[images, height, width, 3]`."""
+    step = math.ceil(max(pixels.shape[2:]) / SMALL_SIDE)
+    pixels = pixels[..., ::step, ::step].float()
+    if preprocess and len(preprocess.mean) == pixels.shape[1]:
+        pixels = preprocess.restore(pixels)
+    else:
+        low, high = (f(pixels, (2, 3), keepdim=True) for f in (torch.amin, torch.amax))
+        pixels = (pixels - low) / (high - low).clamp(min=1e-12)
+    if pixels.shape[1] != 3:
+        pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
+    return (pixels * 255).round_().clamp_(0, 255).byte().cpu().permute(0, 2, 3, 1).numpy()
+
+
+def is_model_input(image: Any) -> TypeGuard[Tensor]:
     return isinstance(image, Tensor) and image.is_floating_point()
 
 
 def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = True) -> Prepared:
-    """`preprocess` may raise: tensors work where it is unknown."""
+    """`preprocess` is asked for only when needed, since tensors work where it is unknown."""
     prepared = _unchecked(image, preprocess, small)
     if is_model_input(image):
         _check_range(prepared.input, preprocess)
@@ -78,7 +83,7 @@ def prepare(image: Photo, preprocess: Callable[[], Preprocess], small: bool = Tr
 
 
 def _unchecked(image: Photo, preprocess: Callable[[], Preprocess], small: bool) -> Prepared:
-    if isinstance(image, Tensor) and is_model_input(image):
+    if is_model_input(image):
         if image.ndim != 3:
             raise BicamError(f"model input is [B, C, H, W] or [C, H, W], not {list(image.shape)}")
         return Prepared(image, Geometry.whole(*image.shape[1:]), None, None)

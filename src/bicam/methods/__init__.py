@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -33,3 +34,10 @@ def parse_method(text: str) -> tuple[str, dict[str, Any]]:
             settings[key] = value
     find_method(name).settings(settings)
     return name, settings
+
+
+def format_method(name: str, settings: Mapping[str, Any]) -> str:
+    """The text that `parse_method` reads, with the settings that differ from the defaults."""
+    defaults = find_method(name).defaults
+    changed = [f"{key}={value}" for key, value in settings.items() if value != defaults[key]]
+    return f"{name}:{','.join(changed)}" if changed else name

@@ -20,6 +20,7 @@ from bicam.images import (
     Preprocess,
     Progress,
     each_batch,
+    is_model_input,
     list_images,
     read_extras,
 )
@@ -188,7 +189,7 @@ class Model:
 
     def example(self, image: Photo) -> Tensor:
         """Zeros in the shape of this image as model input or, for a photo, of a square one."""
-        if isinstance(image, Tensor) and image.is_floating_point():
+        if is_model_input(image):
             return torch.zeros(image.shape)
         steps = self.require_preprocess()
         if steps.pipeline and not steps.pipeline.converts and isinstance(steps.size, int):

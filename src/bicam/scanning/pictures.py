@@ -5,11 +5,17 @@ from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import Tensor
 
 from bicam.errors import BicamError
-from bicam.images import Batch, Geometry, Photo, Prepared, Preprocess, read_photo, small_copy
-from bicam.images.batches import is_model_input
+from bicam.images import (
+    Geometry,
+    Photo,
+    Preprocess,
+    for_display,
+    is_model_input,
+    read_photo,
+    small_copy,
+)
 from bicam.labels import Labels
 from bicam.scanning.summary import Rows
 
@@ -56,9 +62,8 @@ def draw_mean_maps(
 def as_seen(image: Photo, stored: dict[str, Any] | None) -> tuple[tuple[int, ...], np.ndarray]:
     """The image's size, and a small copy as the model saw it under `stored` preprocessing."""
     steps = Preprocess.from_stored(stored) if stored else None
-    if isinstance(image, Tensor) and is_model_input(image):
-        item = Prepared(image, Geometry.whole(*image.shape[1:]), None, None)
-        return item.geometry.size, Batch.of([item], [0], {}).small_copies(steps)[0]
+    if is_model_input(image):
+        return tuple(image.shape[1:]), for_display(image[None], steps)[0]
     photo = steps.read(image) if steps else read_photo(image)
     return photo.size[::-1], small_copy(photo)
 

@@ -1,6 +1,5 @@
 """Reading a scan: its summary, its rows as explanations, and its pictures."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +22,7 @@ from bicam.images import (
     rows_of,
 )
 from bicam.labels import Labels
-from bicam.methods import DEFAULT, find_method
+from bicam.methods import DEFAULT, find_method, format_method
 from bicam.models import REGRESSION, Source, load
 from bicam.models.identity import mismatch
 from bicam.runs import content_of, find_row, read_settings, rows_in_order, shard_paths
@@ -181,11 +180,8 @@ class ScanRun:
             raise BicamError(f"{self.folder} has no mistakes to report")
         images, truth = [self._image(row) for row in wrong], [row[column] for row in wrong]
         name, settings = self.settings["method"], self.settings["settings"]
-        method = f"{name}:" + ",".join(
-            f"{key}={json.dumps(value)}" for key, value in settings.items()
-        )
-        if not find_method(name).cost(settings).linear:
-            method = DEFAULT
+        is_linear = find_method(name).cost(settings).linear
+        method = format_method(name, settings) if is_linear else DEFAULT
         scanned = (row["path"] for row in self.rows("path"))
         return view(
             loaded,

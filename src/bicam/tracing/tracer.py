@@ -72,7 +72,7 @@ class Tracer:
             raise BicamError(
                 f"this method reads the tokens between blocks, and not every attention of "
                 f"{self.model.name} has a module around it that holds its residual sum and keeps "
-                "its shape: use bicam+ or bicam"
+                "its shape: use bicam, or bicam+ without thorough or direct"
             )
         logits = traced.run(forward or self.forward)
         self.choose_classes(logits)

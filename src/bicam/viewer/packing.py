@@ -16,7 +16,7 @@ from bicam import palette
 from bicam.errors import printable
 from bicam.explanation import Explanation
 from bicam.labels import Labels
-from bicam.methods import find_method
+from bicam.methods import format_method
 from bicam.models import MULTI_LABEL, ONE_OUTPUT, Readout
 
 
@@ -24,13 +24,9 @@ def pack_model(
     model: str, method: str, settings: Mapping[str, Any], readout: Readout
 ) -> dict[str, Any]:
     """What all of a page's photos share. The page's data is this, and `photos`."""
-    defaults = find_method(method).defaults
-    changed = ",".join(
-        f"{key}={value}" for key, value in settings.items() if value != defaults[key]
-    )
     return {
         "model": printable(model),
-        "method": f"{method}:{changed}" if changed else method,
+        "method": format_method(method, settings),
         "task": readout.task,
         "columns": "values" if readout.shows_values else "classes",
         "independent": readout.task == MULTI_LABEL,
