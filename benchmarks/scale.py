@@ -128,6 +128,31 @@ def models(scratch: str) -> None:
         )
 
 
+BARE = """
+import sys, torch
+from PIL import Image
+from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+name = "google/vit-base-patch16-224"
+model = AutoModelForImageClassification.from_pretrained(name)
+inputs = AutoImageProcessor.from_pretrained(name)(Image.open(sys.argv[1]), return_tensors="pt")
+with torch.no_grad():
+    print(model.config.id2label[model(**inputs).logits.argmax().item()])
+"""
+
+
+def bare(scratch: str) -> None:
+    header("One photo", "A script that only predicts, seconds", "`bicam explain`", "Ratio")
+    photo = jpegs(scratch, 1) / "0.jpg"
+    start = partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
+    sides = {
+        "bare": partial(start, [sys.executable, "-c", BARE, photo]),
+        "ours": partial(start, [sys.executable, "-m", "bicam", "explain", photo]),
+    }
+    plain, ours = seconds(sides, 5).values()
+    row("ViT-B", f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}")
+
+
 def commands(scratch: str) -> None:
     """With start-up, on the default model, which must have been downloaded."""
     header("Command", "Seconds")
@@ -151,5 +176,5 @@ def commands(scratch: str) -> None:
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
-        for section in sys.argv[1:] or ("scan", "resume", "saving", "models", "commands"):
+        for section in sys.argv[1:] or ("scan", "resume", "saving", "models", "bare", "commands"):
             globals()[section](scratch)

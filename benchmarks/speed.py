@@ -184,8 +184,15 @@ class Bench:
         header("One image, in forward passes", "Forward, ms", *OURS)
         for library, build in VIT_B.items():
             self.compare(f"ViT-B, {library}, 1000 classes", self.setup(build, 1, classes="all")[2])
-        for title, build in (POOLED | OWN).items():
+        for title, build in ({"DeiT-Tiny": MEASURED["DeiT-Tiny"]} | POOLED | OWN).items():
             self.compare(title, self.setup(build, 1)[2])
+
+    def report(self) -> None:
+        header("A report with all 1000 classes", "Forward, ms", "Forward passes")
+        for title in ("Swin-T, timm", "Swin-T, transformers"):
+            module, inputs, sides = self.setup(POOLED[title], 1, ())
+            times = seconds(sides | {"view": partial(bicam.view, module, inputs)}, 3)
+            row(title, f"{1000 * times['forward']:.3g}", f"{times['view'] / times['forward']:.0f}")
 
     def encoders(self) -> None:
         """These two are pretrained, for the tokenizer. The text tower is cut to one layer."""
@@ -304,6 +311,7 @@ if __name__ == "__main__":
         default=[
             "passes",
             "others",
+            "report",
             "encoders",
             "memory",
             "methods",
