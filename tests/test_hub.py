@@ -120,6 +120,12 @@ def test_a_new_push_is_loaded_and_a_revision_stays(hub, push):
     assert len(hub.requests) == 1
 
 
+def test_a_timeout_of_decades(push, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    first = push(1)
+    assert_version(bicam.load("me/vit"), first, 1)
+
+
 def test_a_users_module_gets_the_processor_of_its_own_commit(hub, push):
     for version in (1, 2):
         expected = push(version)

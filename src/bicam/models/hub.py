@@ -13,6 +13,7 @@ from typing import Any, final
 from bicam.errors import BicamError, first_line
 from bicam.files import read_json
 
+_DAY = 24 * 60 * 60
 CONFIG = "config.json"
 WEIGHTS = (
     "model.safetensors",
@@ -96,6 +97,8 @@ def resolve(repository: str, revision: str | None, *names: str) -> Files:
     """
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+    # Some mirrors advise a timeout of decades, and the hub's client overflows on it.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _DAY)
     folder = cached(repository, revision, *names)
     for name in names:
         try:
