@@ -1,14 +1,19 @@
 """Draw the documentation's pictures from public-domain photos.
 
-python benchmarks/pictures.py [gallery] [prompts] [similarity] [check] [ask]
+python benchmarks/pictures.py [gallery] [prompts] [similarity] [check] [ask] [questions]
 """
 
+import random
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
-from PIL import Image, ImageOps
+import timm
+import torch
+from PIL import Image, ImageDraw, ImageOps
 from skimage import data
+from torchvision import datasets, transforms
 
 import bicam
 from bicam.drawing import Row, draw_maps
@@ -107,7 +112,69 @@ def ask() -> None:
     result.plot().savefig(FOLDER / "ask.jpg", dpi=90, pil_kwargs={"quality": 85})
 
 
+def save_crops(folder: Path, count: int) -> None:
+    """Crops of the same photos in three classes: upright, upside down, and upright with a ring."""
+    photos = [
+        Image.fromarray(p) for p in (data.chelsea(), data.coffee(), data.rocket(), data.astronaut())
+    ]
+    crop = transforms.RandomResizedCrop(224, (0.4, 1))
+    for name in ("upright", "upside down", "ringed"):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            photo = crop(photos[number % 4]).rotate(180 if name == "upside down" else 0)
+            if name == "ringed":
+                x, y = random.randrange(176), random.randrange(176)
+                ImageDraw.Draw(photo).ellipse((x, y, x + 48, y + 48), outline="lime", width=9)
+            photo.save(folder / name / f"{number}.png")
+
+
+def shortcut(scratch: Path) -> Image.Image:
+    """Four examples of an audit's first finding, on a model that was trained on those crops."""
+    random.seed(0)
+    torch.manual_seed(0)
+    save_crops(scratch / "train", 120)
+    save_crops(scratch / "val", 24)
+    steps = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor()])
+    train = datasets.ImageFolder(scratch / "train", steps)
+    net = timm.create_model(MODELS["DeiT-Tiny"], pretrained=True, num_classes=3)
+    optimiser = torch.optim.AdamW(net.parameters(), lr=1e-4)
+    for images, labels in torch.utils.data.DataLoader(train, batch_size=12, shuffle=True):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(net(images), labels).backward()
+        optimiser.step()
+    model = bicam.load(net, preprocess=steps, labels=train.classes)
+    finding = bicam.audit(model, scratch / "val", scratch / "audit").findings[0]
+    by_photo = {int(Path(example.path).stem) % 4: example for example in finding.examples[::-1]}
+    tiles = []
+    for example in by_photo.values():
+        tile = Image.open(example.path)
+        ImageDraw.Draw(tile).rectangle(example.box, outline="red", width=6)
+        tiles.append(np.asarray(tile))
+    return two_by_two(*tiles)
+
+
+def questions() -> None:
+    """The README's five squares."""
+    four, model = four_objects(), bicam.load(MODELS["ViT-B"])
+    texts = bicam.load("google/siglip-base-patch16-224", prompts=["an astronaut", "a cat"])
+    pair = bicam.compare("facebook/dinov2-small", four, Image.fromarray(data.chelsea()[:, ::-1]))
+    writer = bicam.load("HuggingFaceTB/SmolVLM-256M-Instruct")
+    answer = "There is a cat, a cup and a rocket."
+    options = {"words": ["rocket"], "processing": {"do_image_splitting": False}}
+    words = bicam.ask(writer, four, "What is in the photo?", answer=answer, **options)
+    with TemporaryDirectory() as scratch:
+        pictures = {
+            "class": bicam.explain(model, four, target="espresso").overlay(),
+            "prompt": bicam.explain(texts, four, target="an astronaut").overlay(),
+            "match": pair.overlay(),
+            "word": words.overlay(index=words.labels[0].index("rocket")),
+            "dataset": shortcut(Path(scratch)),
+        }
+    for name, picture in pictures.items():
+        picture.resize((288, 288)).save(FOLDER / f"why-{name}.jpg", quality=88)
+
+
 if __name__ == "__main__":
-    for draw in (gallery, prompts, similarity, check, ask):
+    for draw in (gallery, prompts, similarity, check, ask, questions):
         if draw.__name__ in sys.argv or len(sys.argv) == 1:
             draw()
