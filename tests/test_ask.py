@@ -444,3 +444,16 @@ def test_the_command_refuses(words, cause, command, photo):
     status, _, error = command("ask", *words, model="chatty:model")
     assert (status, photo.read_bytes()) == (1, before)
     assert cause in error
+
+
+def test_a_photo_of_twelve_bits_takes_its_range(command, tmp_path):
+    grey = np.asarray(PHOTO.convert("L"))
+    Image.fromarray(grey.astype(np.uint16) * 16).save(path := tmp_path / "deep.png")
+    with pytest.raises(bicam.BicamError, match="value_range"):
+        ask(photo=path)
+    wanted = ask(photo=grey, words="cat").values
+    assert_same(ask(photo=path, words="cat", value_range=(0, 4080)).values, wanted)
+    words = "ask", path, QUESTION, "--answer", ANSWER, "-w", "cat", "-o", "out.safetensors"
+    assert command(*words, "--value-range", "0,4080", model="chatty:model")[0] == 0
+    assert_same(bicam.Explanation.load("out.safetensors").values, wanted)
+    assert "two finite numbers" in command(*words, "--value-range", "12", model="chatty:model")[2]

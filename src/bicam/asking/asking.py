@@ -39,6 +39,7 @@ def ask(
     method: str = METHODS[0],
     max_tokens: int = 64,
     processing: Mapping[str, Any] | None = None,
+    value_range: tuple[float, float] | None = None,
     progress: Progress | None = None,
     **settings: Any,
 ) -> Explanation:
@@ -60,6 +61,7 @@ def ask(
         max_tokens: Where a generated answer is cut short.
         processing: Settings for the model's image processor, such as
             `{"do_image_splitting": False}`.
+        value_range: The stored values that mean black and white, such as `(0, 4095)`.
         progress: Called with the steps done and their total: one pass, and then each word.
         settings: For "bicam+": `depths`, the shares of the vision tower's depth between which its
             layers count, and `smoothing`, in patches.
@@ -76,7 +78,7 @@ def ask(
             "tam is unsigned and has no settings, so it takes neither those nor versus"
         )
     tuning = Settings.of(settings)
-    photo, source = one_photo(image)
+    photo, source = one_photo(image, value_range)
     loaded = load(model)
     if not loaded.processor:
         raise BicamError(f"{loaded.name} writes no answers, so it cannot be asked: use explain")

@@ -8,7 +8,7 @@ from PIL import Image
 
 from bicam.errors import BicamError
 from bicam.files import is_path
-from bicam.images import Images, list_images, read_photo
+from bicam.images import Images, Preprocess, list_images
 from bicam.images.batches import is_model_input
 
 _WHITE = (255, 255, 255)
@@ -17,7 +17,7 @@ _ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
 """In other formats a second frame is a preview, a depth map or a page."""
 
 
-def one_photo(image: Images) -> tuple[Image.Image, str | None]:
+def one_photo(image: Images, value_range: Any = None) -> tuple[Image.Image, str | None]:
     """The upright photo, and its path if it has one."""
     entries = list_images(image)
     if len(entries) != 1:
@@ -31,7 +31,8 @@ def one_photo(image: Images) -> tuple[Image.Image, str | None]:
         raise BicamError("ask takes a photo for the model's own processor, not a float tensor")
     if _is_video(photo):
         raise BicamError(f"{source or 'the image'} is a video, and ask takes one still image")
-    return read_photo(photo, background=_WHITE), source
+    reading = Preprocess(1, value_range=value_range, background=_WHITE)  # It reads at any size.
+    return reading.read(photo), source
 
 
 def _is_video(photo: Any) -> bool:

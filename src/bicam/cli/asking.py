@@ -54,6 +54,10 @@ def ask(
             help="A setting of the image processor, such as do_image_splitting=false. Repeatable.",
         ),
     ] = None,
+    value_range: Annotated[
+        str | None,
+        Option(metavar="LOW,HIGH", help="The stored values of black and white, such as 0,4095."),
+    ] = None,
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. [default: the best]")] = None,
     dtype: Annotated[str | None, Option(help="Such as bfloat16.")] = None,
     as_json: AsJson = False,
@@ -65,7 +69,8 @@ def ask(
 
     if len(images) > 1 and not images[1].exists():
         raise BicamError("give one image, and then the question in quotes")
-    one_photo(images)  # Before any download.
+    levels: Any = None if value_range is None else value_range.split(",")
+    one_photo(images, levels)  # Before any download.
     output = output or unused_path(Path(), f"{images[0].stem[:80]}-bicam", ".png")
     if (kind := _KINDS.get(output.suffix.lower(), "figure")) == "figure":
         figure_format(output)
@@ -77,7 +82,9 @@ def ask(
     model = bicam.load(name, revision=revision, weights=weights, device=device, dtype=dtype)
     with progress_bar("answering") as bar:
         progress = partial(bar, stage="mapping words")
-        result = bicam.ask(model, images, question, progress=progress, **options)
+        result = bicam.ask(
+            model, images, question, value_range=levels, progress=progress, **options
+        )
     if kind == "report":
         bicam.view_answer(result, output)
     elif kind == "explanation":
