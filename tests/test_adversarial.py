@@ -124,3 +124,10 @@ def test_another_detector_reuses_the_attacks_and_none_of_the_scores(model, folde
     first, second, fresh = benchmarked(0, "run"), benchmarked(1, "run"), benchmarked(1, "fresh")
     assert second.tables == fresh.tables != first.tables
     assert second.reused == len(read_rows(shard_paths(tmp_path / "run")))
+
+
+@pytest.mark.parametrize("value_range", [None, (0, 4095)])
+def test_model_input_is_no_photo_to_attack(value_range, model):
+    model = bicam.load(model, preprocess=bicam.Preprocess((32, 48), value_range=value_range))
+    with pytest.raises(bicam.BicamError, match="takes photos, not a float tensor"):
+        bicam.attack(model, torch.rand(2, 3, 32, 48))

@@ -26,6 +26,7 @@ from bicam.images import (
     read_extras,
     rows_of,
 )
+from bicam.images.batches import is_model_input
 from bicam.models import MULTI_LABEL, SINGLE_LABEL, Model, Readout, Source, load
 from bicam.tracing import differentiable
 
@@ -101,6 +102,11 @@ class _Canvas(NamedTuple):
 
 
 def _canvas(source: Photo, preprocess: Preprocess) -> _Canvas:
+    if is_model_input(source):
+        raise BicamError(
+            "an attack takes photos, not a float tensor: it changes 8-bit pixels, and then "
+            "preprocesses them. Give a file, a PIL image, or a uint8 array or tensor"
+        )
     photo = preprocess.read(source)
     pixels, geometry = preprocess.pixels(photo)
     down, across = pixels.shape[1] / geometry.view.height, pixels.shape[2] / geometry.view.width
@@ -218,6 +224,7 @@ def attack(
     """Change each photo so that the top class is no longer one that the model predicted.
 
     Args:
+        images: Photos in any form that `explain` takes, but not preprocessed float tensors.
         kind: "pgd", "cw" (Carlini and Wagner, L2), "mi-fgsm", "fgsm", or "adaptive", which
             knows the detector's method but not its seed.
         budget: The most that a pixel may change, in levels of 255. "cw" has no budget.
