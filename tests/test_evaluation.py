@@ -13,6 +13,7 @@ from scipy import stats
 from zoo import assert_same
 
 import bicam
+from bicam.errors import NotFiniteError
 from bicam.files import save_records
 from bicam.runs import read_rows, shard_paths
 from bicam.statistics import Ranking, interval
@@ -119,7 +120,7 @@ def test_a_flat_map_scores_the_objects_share():
 
 @given(st.lists(st.integers(0, 5), min_size=1), st.lists(st.integers(0, 5), min_size=1))
 def test_auroc_is_the_chance_of_outranking(clean, attacked):
-    ranking = Ranking.of(clean + attacked, [False] * len(clean) + [True] * len(attacked))
+    ranking = Ranking.between(np.array(clean), np.array(attacked))
     assert ranking.auroc == pytest.approx(
         np.mean([(a > c) + (a == c) / 2 for a, c in product(attacked, clean)])
     )
@@ -269,3 +270,36 @@ def test_a_limit_does_not_make_a_class_maps_rows_unknown(model, folders):
     bicam.evaluate(model, folders, limit=1, steps=2, class_map={"kitty": "ant"})
     with pytest.raises(bicam.BicamError, match="'Kitty' matches no"):
         bicam.evaluate(model, folders, limit=1, steps=2, class_map={"Kitty": "ant"})
+
+
+@pytest.mark.parametrize("failing", ["bicam+", "agcam"])
+def test_a_photo_on_which_one_method_fails_counts_for_none(failing, model, folders, monkeypatch):
+    options = {"methods": ["bicam+", "agcam"], "steps": 2}
+    first = min(folders.rglob("*.png"))
+    bad = model.preprocess.apply(first).input
+
+    def explain(model, inputs, **options):
+        if options["method"] == failing and any(torch.equal(x, bad) for x in inputs):
+            raise NotFiniteError("the map holds NaN")
+        return bicam.explain(model, inputs, **options)
+
+    monkeypatch.setattr("bicam.evaluation.job.explain", explain)
+    found = bicam.evaluate(model, folders, **options)
+    assert str(first) in found.failed[0]
+    first.unlink()
+    wanted = bicam.evaluate(model, folders, **options)
+    for ours, theirs in zip(found.records, wanted.records, strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-5)
+    assert_same(*(each.curves["random"]["mif_logit"] for each in (found, wanted)))
+
+
+def test_a_method_that_fails_on_every_photo_leaves_the_others(model, folders, monkeypatch):
+    def explain(model, inputs, **options):
+        if options["method"] == "agcam":
+            raise NotFiniteError("the map holds NaN")
+        return bicam.explain(model, inputs, **options)
+
+    monkeypatch.setattr("bicam.evaluation.job.explain", explain)
+    found = bicam.evaluate(model, folders, methods=["bicam+", "agcam"], steps=2, controls=False)
+    assert {(record["method"], record["n"]) for record in found.records} == {("bicam+", 12)}
+    assert found.failed

@@ -22,6 +22,10 @@ class _Described(NamedTuple):
     annotations: str
 
 
+def key_of(metric: str, method: str, place: str) -> str:
+    return f"{metric}|{method}|{place}"
+
+
 def tasks_of(
     data: Dataset,
     cases: Sequence[Case],
@@ -38,7 +42,7 @@ def tasks_of(
         own_metrics = [metric for metric in metrics if (metric, method) not in STANDS_IN]
         for case, name, place, files, annotations in described:
             for metric in own_metrics:
-                key, photo = f"{metric}|{method}|{place}", storable(files[0])
+                key, photo = key_of(metric, method, place), storable(files[0])
                 names = {"key": key, "metric": metric, "method": method, "photo": photo}
                 cuts = thresholds if metric == "localization" else None
                 facts = metric, resolved, annotations, name if method == "random" else None, cuts
