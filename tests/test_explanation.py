@@ -121,3 +121,19 @@ def test_labels_stay_text_in_a_figure(model, photo):
 def test_an_unsigned_method_shows_no_pnr(model, photo):
     figure = bicam.explain(model, photo).plot(bicam.explain(model, photo, method="rollout"))
     assert ["PNR" in text for text in texts(figure) if "p = " in text] == [True, False]
+
+
+def test_images_are_picked_as_from_an_array(model):
+    result = bicam.explain(model, [noise_photo(seed) for seed in range(3)], versus=1)
+    mask = torch.tensor([True, False, True])
+    for index in ([0, 2], [0, -1], torch.tensor([0, 2]), np.array([0, 2]), mask, slice(0, 3, 2)):
+        part = result[index]
+        assert torch.equal(part.values, result.values[::2])
+        assert (part.photos[1] is result.photos[2], len(part.versus)) == (True, 2)
+    assert torch.equal(result[result.pnr.argmax()].pnr[0, 0], result.pnr.max())
+    assert len(list(result)) == 3
+    with pytest.raises(IndexError):
+        result[[3]]
+    for index in ("cat", 0.5, (0, 1), [[0]]):
+        with pytest.raises(bicam.BicamError, match="image"):
+            result[index]

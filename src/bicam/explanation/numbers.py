@@ -1,5 +1,6 @@
 """What an `Explanation` holds, and the numbers that follow from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -8,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bicam.errors import BicamError
 from bicam.explanation.answer import Answer
 from bicam.images import Geometry
 from bicam.labels import labels_for
-from bicam.models import Readout
+from bicam.models import EMBEDDING, Readout
 
 TENSORS = ("values", "classes", "logits", "versus")
 PER_IMAGE = ("geometry", "photos", "sources")
@@ -69,6 +71,11 @@ class Numbers:
         return own if self.versus is None else own - self.logits.gather(1, self.versus[:, None])
 
     @property
+    def holds_pairs(self) -> bool:
+        """From `compare`: whether each query is followed by its match, which has its cosine."""
+        return self.task == EMBEDDING and torch.equal(self.logits[::2], self.logits[1::2])
+
+    @property
     def text(self) -> str | None:
         """From `ask`: the whole answer."""
         return self.answer.text if self.answer else None
@@ -99,9 +106,33 @@ class Numbers:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, images: int | slice) -> Self:
-        if not isinstance(images, slice):
+    def __getitem__(self, images: int | slice | Sequence[int] | Tensor | np.ndarray) -> Self:
+        """One image's part, or that of a slice, a list of numbers or a mask."""
+        if isinstance(images, int):
             start = range(len(self))[images]
             images = slice(start, start + 1)
-        parts = {name: getattr(self, name) for name in TENSORS + PER_IMAGE}
-        return replace(self, **{k: v[images] for k, v in parts.items() if v is not None})
+        elif isinstance(images, tuple):
+            raise BicamError(
+                f"an explanation is indexed by image alone, as in [[0, 1]]; not {images}"
+            )
+        numbers = _numbers(images, len(self))
+        rows = images if isinstance(images, slice) else numbers  # A slice copies no maps.
+        parts: dict[str, Any] = {}
+        for name in TENSORS:
+            if (tensor := getattr(self, name)) is not None:
+                parts[name] = tensor[rows]
+        for name in PER_IMAGE:
+            if entries := getattr(self, name):
+                parts[name] = tuple(entries[number] for number in numbers)
+        return replace(self, **parts)
+
+
+def _numbers(images: Any, count: int) -> list[int]:
+    if isinstance(images, slice):
+        return list(range(count)[images])
+    picked = np.atleast_1d(images.cpu() if isinstance(images, Tensor) else images)
+    if picked.ndim > 1 or (picked.size and picked.dtype.kind not in "iub"):
+        raise BicamError(f"pick images by a number, a slice, a list or a mask; not {images!r}")
+    if picked.dtype == bool:
+        return np.arange(count)[picked].tolist()
+    return [range(count)[number] for number in picked.tolist()]
