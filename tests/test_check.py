@@ -126,3 +126,54 @@ def test_the_command_checks_each_map(command, model, photo, output):
     assert status == 0
     assert_same([entry["check"]["without_red"] for entry in maps], wanted.without_red[0])
     assert " without red, " in command("explain", photo, "--check", "-o", output)[1]
+
+
+def curves(model, images, maps, **options):
+    return bicam.faithfulness(model, images, maps, steps=2, **options)
+
+
+@pytest.mark.parametrize("test", [bicam.check, curves])
+def test_another_models_explanation_is_refused(test, model):
+    result = bicam.explain(model, PHOTOS)
+    renamed = bicam.load(zoo.small_model(1), labels=zoo.NAMES[::-1])
+    for other, cause in [
+        (zoo.small_model(1), "another model"),
+        (bicam.randomised(model, "head"), "another model"),
+        (renamed, "other classes"),
+        (scored.regression(), "other outputs"),
+    ]:
+        with pytest.raises(bicam.BicamError, match=cause):
+            test(other, PHOTOS, result)
+
+
+@pytest.mark.parametrize("test", [bicam.check, curves])
+@pytest.mark.parametrize("build", [zoo.small_model, scored.regression])
+def test_the_same_model_passes_in_another_dtype_or_with_no_labels(test, build):
+    model = build()
+    halved = bicam.load(model, dtype="bfloat16")
+    test(halved, PHOTOS, bicam.explain(model, PHOTOS))
+    test(model, PHOTOS, bicam.explain(halved, PHOTOS))
+    test(model.module, X, bicam.explain(model, PHOTOS))
+
+
+def test_another_models_maps_are_tested_as_values(model):
+    result = bicam.explain(zoo.small_model(1), PHOTOS)
+    found = curves(model, PHOTOS, result.values, target=result.classes[:, 0])
+    assert_same(found.mif["logit"][..., 0], model.predict(PHOTOS).gather(1, result.classes))
+
+
+def test_a_comparison_needs_its_own_model_and_whole_pairs(model):
+    pairs = bicam.compare(model, PHOTOS[0], PHOTOS[1:])
+    photos = [PHOTOS[number] for number in (0, 1, 0, 2)]
+    bicam.check(bicam.load(model, dtype="bfloat16"), photos, pairs)
+    with pytest.raises(bicam.BicamError, match="another model"):
+        bicam.check(zoo.small_model(1), photos, pairs)
+    with pytest.raises(bicam.BicamError, match="in pairs"):
+        bicam.check(model, photos[1:3], pairs[1:3])
+
+
+def test_each_photo_is_decoded_once(model, monkeypatch):
+    result, decoded, apply = bicam.explain(model, PHOTOS), [], bicam.Preprocess.apply
+    monkeypatch.setattr(bicam.Preprocess, "apply", lambda *a: decoded.append(a) or apply(*a))
+    bicam.check(model, PHOTOS, result)
+    assert len(decoded) == len(PHOTOS)

@@ -1,7 +1,8 @@
 """`bicam.check`: run the real model without a map's red, without its blue, and without others."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import batched, chain
 from typing import TYPE_CHECKING, final
 
 import torch
@@ -9,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.errors import BicamError
-from bicam.evaluation.deletion import Scorer, count_of, ranks_of
-from bicam.evaluation.maps import check_as_many, check_same_images, check_same_outputs
+from bicam.evaluation.belonging import check_same_images, check_same_model
+from bicam.evaluation.deletion import count_of, ranks_of
+from bicam.evaluation.maps import check_as_many
+from bicam.evaluation.measures import Measures
 from bicam.explanation import Explanation
 from bicam.explanation.occluding import Occluder, Occlusion
 from bicam.images import Batch, Extras, Images, list_images
-from bicam.models import EMBEDDING, Model, Source, load
+from bicam.models import EMBEDDING, Model, Readout, Source, load
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -97,32 +100,35 @@ def check(
     removed_cells(explanation.values[0, 0], share, seed)  # Refuses a bad share before any work.
     is_cosine = explanation.task == EMBEDDING
     loaded, entries = load(model, task=EMBEDDING if is_cosine else None), list_images(images)
-    if is_cosine and len(explanation) % 2:
+    if is_cosine and not explanation.holds_pairs:
         raise BicamError("a comparison is checked in pairs: give both images' maps")
     check_as_many(explanation.values, len(entries))
-    photos = [entry.image for entry in entries]
-    clean = loaded.predict(photos, inputs=inputs, batch_size=batch_size)
-    if not is_cosine:
-        check_same_outputs(explanation, loaded, clean)
 
-    def scores_of(batch: Batch) -> Tensor:
-        part = slice(batch.numbers[0], batch.numbers[-1] + 1)
-        check_same_images(explanation[part], batch, loaded, clean[part])
-        partners = clean[[number ^ 1 for number in batch.numbers]] if is_cosine else None
+    def outputs_of(batch: Batch) -> list[Tensor]:
+        part = explanation[list(batch.numbers)]
+        check_same_images(part, batch, loaded)
         occluder = Occluder(loaded, batch.inputs, "zero", batch_size)
-        return _scores(occluder, explanation[part], clean[part], partners, share, seed)
+        clean, readout, *_ = loaded.infer(occluder.inputs)
+        if not is_cosine:
+            check_same_model(part, loaded, clean, readout)
+        return list(_outputs(occluder, part, clean, share, seed))
 
-    found = loaded.each_batch(scores_of, entries, inputs=inputs, batch_size=batch_size, small=True)
-    return Check(explanation, share, seed, *torch.cat(list(found)).unbind(2))
+    found = loaded.each_batch(outputs_of, entries, inputs=inputs, batch_size=batch_size, small=True)
+    outputs: Iterable[Tensor] = chain.from_iterable(found)
+    if is_cosine:
+        outputs = _cosines(outputs, explanation, loaded)
+    scores = [_scores(explanation[image], own) for image, own in enumerate(outputs)]
+    return Check(explanation, share, seed, *torch.cat(scores).unbind(2))
 
 
 def check_batch(model: Model, batch: Batch, explanation: Explanation) -> list[Check]:
     """Each image's check, for a batch that has just been explained."""
     occluder = Occluder(model, batch.inputs, "zero", len(batch.items))
-    scores = _scores(occluder, explanation, explanation.logits, None, SHARE, 0)
-    return [
-        Check(explanation[at], SHARE, 0, *each[None].unbind(2)) for at, each in enumerate(scores)
-    ]
+    checks = []
+    for image, outputs in enumerate(_outputs(occluder, explanation, explanation.logits, SHARE, 0)):
+        one = explanation[image]
+        checks.append(Check(one, SHARE, 0, *_scores(one, outputs).unbind(2)))
+    return checks
 
 
 def removed_cells(values: Tensor, share: float, seed: int) -> Tensor:
@@ -135,40 +141,53 @@ def removed_cells(values: Tensor, share: float, seed: int) -> Tensor:
     return torch.stack([cells - 1 - rank, rank, *draws]) < count
 
 
-def _scores(
-    occluder: Occluder,
-    explanation: Explanation,
-    clean: Tensor,
-    partners: Tensor | None,
-    share: float,
-    seed: int,
-) -> Tensor:
-    """`[images, classes, 4]`: before, and without red, blue and random cells."""
-    images, classes, *grid = explanation.values.shape
+def _outputs(
+    occluder: Occluder, explanation: Explanation, clean: Tensor, share: float, seed: int
+) -> Iterator[Tensor]:
+    """For each image, the model's output for its runs, `[runs, columns]`.
+
+    The runs are: the whole image, without each map's red, without each map's blue, and without
+    each random draw, which an image's maps share.
+    """
+    _, classes, *grid = explanation.values.shape
     sides = occluder.inputs.pixels.shape[2:]
     down, across = map(torch.from_numpy, explanation.geometry[0].cells(sides, grid))
 
     def occlusions() -> Iterator[Occlusion]:
         for image, maps in enumerate(explanation.values):
-            own = [removed_cells(values, share, seed) for values in maps]
-            # An image's classes share its random draws.
-            for removed in [*(each[0] for each in own), *(each[1] for each in own), *own[0][2:]]:
+            cells = torch.stack([removed_cells(values, share, seed) for values in maps])
+            red, blue, random = cells[:, 0], cells[:, 1], cells[0, 2:]
+            for removed in torch.cat([red, blue, random]):
                 yield Occlusion(image, ~removed[down][:, across])
 
-    scorer = Scorer(explanation.readout, explanation.classes, explanation.versus)
+    rows = chain.from_iterable(columns.cpu() for columns in occluder.columns(occlusions()))
+    for whole, others in zip(
+        clean.cpu(), batched(rows, 2 * classes + DRAWS, strict=True), strict=True
+    ):
+        yield torch.stack([whole, *others])
 
-    def shown(columns: Tensor, image: int, maps: Sequence[int]) -> Tensor:
-        """For these of one image's maps, from a row for each or one for all."""
-        columns = columns.cpu().double()  # Probabilities near 1 must stay apart.
-        if partners is not None:
-            columns = F.cosine_similarity(columns, partners[[image]].cpu().double())[:, None]
-        found = scorer(columns.expand(len(maps), -1), image * classes + torch.tensor(maps))
+
+def _cosines(embeddings: Iterable[Tensor], pairs: Explanation, model: Model) -> Iterator[Tensor]:
+    """Of each image's runs with the whole other image of its pair."""
+    for number, (query, match) in enumerate(batched(embeddings, 2, strict=True)):
+        for side, (own, other) in enumerate([(query, match), (match, query)]):
+            cosines = F.cosine_similarity(own.double(), other[:1].double())[:, None]
+            readout = Readout.of(1, EMBEDDING, None)
+            check_same_model(pairs[2 * number + side], model, cosines[:1], readout)
+            yield cosines
+
+
+def _scores(one: Explanation, outputs: Tensor) -> Tensor:
+    """From one image's runs, `[1, classes, 4]`: before, and without red, blue and random cells."""
+    classes = one.classes.shape[1]
+    measures = Measures(one.readout, one.classes, one.versus)
+
+    def shown(columns: Tensor) -> Tensor:
+        """For each map, from a row for each or from one for all."""
+        found = measures.of(columns.expand(classes, -1), torch.arange(classes))
         return next(iter(found.values()))
 
-    rows = (row for columns in occluder.columns(occlusions()) for row in columns.split(1))
-    every, found = range(classes), []
-    for image in range(images):
-        red, blue = (torch.cat([shown(next(rows), image, [at]) for at in every]) for _ in range(2))
-        random = torch.stack([shown(next(rows), image, every) for _ in range(DRAWS)]).mean(0)
-        found.append(torch.stack([shown(clean[[image]], image, every), red, blue, random], 1))
-    return torch.stack(found)
+    # In float64, as probabilities near 1 must stay apart.
+    whole, red, blue, draws = outputs.double().split([1, classes, classes, DRAWS])
+    random = torch.stack([shown(draw) for draw in draws]).mean(0)
+    return torch.stack([shown(whole), shown(red), shown(blue), random], dim=1)[None]

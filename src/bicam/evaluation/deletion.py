@@ -8,23 +8,17 @@ import torch
 from torch import Tensor
 
 from bicam.errors import BicamError, check_choice, check_count, check_share
-from bicam.evaluation.maps import (
-    Maps,
-    check_as_many,
-    check_same_images,
-    check_same_outputs,
-    values_of,
-)
+from bicam.evaluation.belonging import check_same_images, check_same_model
+from bicam.evaluation.maps import Maps, check_as_many, values_of
+from bicam.evaluation.measures import Measures
 from bicam.explanation import Explanation, Question
 from bicam.explanation.occluding import FILLS, Occluder, Occlusion
 from bicam.images import Batch, Extras, Geometry, Images, list_images
-from bicam.models import REGRESSION, Readout, Source, load
+from bicam.models import Source, load
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MEASURES = ("probability", "accuracy", "logit")
-"""Of a class, beside "log-odds". A regression has "value" and, as another name for it, "logit"."""
 ORDERS = {
     "mif": "Most important first (lower is better)",
     "lif": "Least important first (higher is better)",
@@ -92,7 +86,8 @@ def faithfulness(
     class among the two.
 
     Args:
-        maps: An `Explanation` of these images, or maps on any grid over the model's input.
+        maps: This model's `Explanation` of these images, or a tensor of maps on any grid over the
+            model's input, such as the `values` of another model's.
         target: For a tensor of maps, one class or one per image; by default the predicted one.
         inputs: The other arguments of the model's `forward`, with one row per image.
         steps: How many equal shares to remove in turn, or the shares at which to measure. By
@@ -116,8 +111,8 @@ def faithfulness(
         occluder = Occluder(loaded, batch.inputs, fill, batch_size)
         clean, readout, *_ = loaded.infer(occluder.inputs)
         if explanation:
-            check_same_outputs(explanation, loaded, clean)
-            check_same_images(explanation[part], batch, loaded, clean)
+            check_same_images(explanation[part], batch, loaded)
+            check_same_model(explanation[part], loaded, clean, readout)
         if explanation and target is None:
             classes = explanation.classes[part].to(clean.device)
         else:
@@ -126,8 +121,8 @@ def faithfulness(
             raise BicamError("the model has several values: give the target that the maps are of")
         versus = None if not explanation or explanation.versus is None else explanation.versus[part]
         geometry = explanation.geometry[part.start] if explanation else Geometry.whole(1, 1)
-        scorer = Scorer(readout, classes, versus)
-        return _curves(occluder, scorer, clean, ranks_of(values[part], seed), counts, geometry)
+        measures = Measures(readout, classes, versus)
+        return _curves(occluder, measures, clean, ranks_of(values[part], seed), counts, geometry)
 
     small = explanation is not None
     found = list(
@@ -161,34 +156,9 @@ def ranks_of(values: Tensor, seed: int) -> Tensor:
     return order.argsort().view(values.shape)
 
 
-@dataclass(frozen=True)
-class Scorer:
-    readout: Readout
-    classes: Tensor
-    versus: Tensor | None
-
-    def __call__(self, columns: Tensor, maps: Tensor) -> Curves:
-        """Each row's measures. `maps` numbers the map, among all images', that the row is for."""
-        readout, maps = self.readout, maps.to(columns.device)
-        own = self.classes.flatten()[maps, None]
-        logit = columns.gather(1, own)
-        if self.versus is None:
-            chance = readout.probabilities(columns).gather(1, own)
-            right = readout.predicted(columns).gather(1, own)
-            odds = readout.against_rivals(columns, 1.0).gather(1, own)
-        else:
-            rivals = self.versus.to(columns.device)[maps // self.classes.shape[1], None]
-            logit = logit - columns.gather(1, rivals)
-            chance, right, odds = logit.sigmoid(), logit > 0, logit
-        found = {"value": logit} if readout.shows_values else {}
-        if readout.task != REGRESSION:
-            found |= {"probability": chance, "accuracy": right.float(), "log-odds": odds}
-        return {name: measure[:, 0].cpu() for name, measure in (found | {"logit": logit}).items()}
-
-
 def _curves(
     occluder: Occluder,
-    score: Scorer,
+    measures: Measures,
     clean: Tensor,
     ranks: Tensor,
     counts: Tensor,
@@ -208,12 +178,12 @@ def _curves(
 
     every_map = torch.arange(images * classes)
     first, last = (
-        score(columns.repeat_interleave(classes, 0), every_map)
+        measures.of(columns.repeat_interleave(classes, 0), every_map)
         for columns in (clean, occluder.with_nothing())
     )
     middle, map_of_row = [], every_map.repeat_interleave(2 * len(steps))
     for columns in occluder.columns(occlusions()):
-        middle.append(score(columns, map_of_row[: len(columns)]))
+        middle.append(measures.of(columns, map_of_row[: len(columns)]))
         map_of_row = map_of_row[len(columns) :]
 
     def joined(name: str) -> Tensor:

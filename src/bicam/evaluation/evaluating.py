@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from bicam.datasets import ClassMap, cases_of, match_classes, open_dataset, read_class_map
 from bicam.errors import BicamError, check_choice, check_count
-from bicam.evaluation.job import CONTROLS, METRICS, Scoring
+from bicam.evaluation.job import CONTROLS, METRICS, EvaluationJob
 from bicam.evaluation.regions import THRESHOLD, Thresholds, thresholds_of
 from bicam.evaluation.tables import Evaluation, summarise
 from bicam.evaluation.tasks import tasks_of
@@ -82,7 +82,10 @@ def evaluate(
             check_count(name, value, least)
     data = open_dataset(dataset, split, masks=True)
     annotated = data.samples[0].regions is not None
-    metrics = [metrics] if isinstance(metrics, str) else metrics or METRICS[: 2 + annotated]
+    usual = ["faithfulness", "removal"]
+    if annotated:
+        usual.append("localization")
+    metrics = [metrics] if isinstance(metrics, str) else metrics or usual
     metrics = [*dict.fromkeys(metrics)]
     for metric in metrics:
         check_choice("metric", metric, METRICS)
@@ -95,7 +98,7 @@ def evaluate(
     blank = loaded.blank_input()
     readout = model_structure(loaded, Inputs(blank[None]), "bicam").readout
     loaded = loaded.as_classifier(readout, "evaluate, unlike faithfulness(),")
-    trial = explain(loaded, blank, method="bicam")
+    example = explain(loaded, blank, method="bicam")  # The controls are drawn on its grid.
     for name, _ in parsed:
         model_structure(loaded, Inputs(blank[None]), name)
     mapping = read_class_map(class_map)
@@ -103,10 +106,10 @@ def evaluate(
     matched = match_classes(
         sorted(data.names[i] for i in used), readout.labels, mapping, data.names
     )
-    job = Scoring(
+    job = EvaluationJob(
         loaded,
         {index: matched[data.names[index]] for index in used},
-        tuple(trial.values.shape[2:]),
+        tuple(example.values.shape[2:]),
         boxes=not data.multi_label,
         thresholds=thresholds,
         steps=steps,
@@ -120,7 +123,7 @@ def evaluate(
     settings = {
         "job": "evaluate",
         **identify(loaded).fields,
-        "task": trial.task,
+        "task": example.task,
         "steps": steps,
         "fill": fill,
         "rank_pixels": rank_pixels,

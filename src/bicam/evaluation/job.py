@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bicam.datasets import Case
 from bicam.evaluation.checking import SHARE
-from bicam.evaluation.deletion import MEASURES, Faithfulness, faithfulness
+from bicam.evaluation.deletion import Faithfulness, faithfulness
 from bicam.evaluation.maps import values_of
 from bicam.evaluation.regions import score_regions
 from bicam.evaluation.sanity import PARTS, randomised, similarity
@@ -26,6 +26,8 @@ from bicam.runs import PROVENANCE, Job
 
 METRICS = ("faithfulness", "removal", "localization", "sanity")
 CONTROLS = ("random", "centre", "whole image")
+MEASURES = ("probability", "accuracy", "logit")
+"""Those whose curves are stored."""
 STANDS_IN = {(metric, "whole image"): "random" for metric in ("faithfulness", "removal")}
 """A flat map is all ties and is removed in random order, so it shares that control's curves."""
 
@@ -56,7 +58,7 @@ def control_map(control: str, grid: tuple[int, ...], name: str, seed: int) -> Te
 
 @final
 @dataclass
-class Scoring(Job):
+class EvaluationJob(Job):
     model: Model
     classes: dict[int, int]
     """The model's class for each of the dataset's."""
