@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bicam.images import Box, Geometry, Views
+from bicam.images.blurring import blurred
 from bicam.tracing import Axis, Grid
 
 _SNAP = 0.25
@@ -60,8 +61,8 @@ class Canvas:
             moved = part.move(maps[number].cpu(), self.grid)
             if smoothing:
                 pairs = zip(part, self.grid, strict=True)
-                down, across = (_blur(onto, smoothing * own.pitch) for own, onto in pairs)
-                moved = down @ moved @ across.T
+                down, across = (smoothing * own.pitch / onto.pitch for own, onto in pairs)
+                moved = blurred(moved, down, across)
             total += moved
         return total
 
@@ -72,8 +73,3 @@ def _in_photo(grid: Grid, size: tuple[int, int], box: Box) -> Grid:
         Axis(grid.down.cells, box.top + down * grid.down.start, down * grid.down.pitch),
         Axis(grid.across.cells, box.left + across * grid.across.start, across * grid.across.pitch),
     )
-
-
-def _blur(axis: Axis, deviation: float) -> Tensor:
-    at = torch.arange(axis.cells) * axis.pitch / deviation
-    return (-((at[:, None] - at) ** 2) / 2).softmax(1)

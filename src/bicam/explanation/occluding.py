@@ -9,6 +9,7 @@ from torch import Tensor
 from bicam.batching import in_batches
 from bicam.errors import check_choice
 from bicam.images import Inputs
+from bicam.images.blurring import blurred
 from bicam.models import Model
 
 FILLS = ("zero", "black", "blur")
@@ -33,7 +34,8 @@ class Occluder:
         pixels = self.inputs.pixels
         self._batch_size = batch_size or model.batch_size(pixels[0])
         if fill == "blur":
-            self._blank = _blurred(pixels).to(pixels.dtype)
+            height, width = pixels.shape[2:]
+            self._blank = blurred(pixels.float(), height / 20, width / 20).to(pixels.dtype)
         else:
             blank = torch.zeros_like(pixels[:1])
             blank = model.require_preprocess().normalise(blank) if fill == "black" else blank
@@ -58,13 +60,3 @@ class Occluder:
         images = range(1 if are_equal else len(self.inputs))
         found = torch.cat(list(self.columns(Occlusion(image, nothing) for image in images)))
         return found.expand(len(self.inputs), -1)
-
-
-def _blurred(pixels: Tensor) -> Tensor:
-    """A Gaussian blur whose deviation is a twentieth of the side."""
-
-    def kernel(side: int) -> Tensor:
-        at = torch.arange(side, device=pixels.device) / (side / 20)
-        return (-((at[:, None] - at) ** 2) / 2).softmax(1)
-
-    return kernel(pixels.shape[2]) @ pixels.float() @ kernel(pixels.shape[3]).T

@@ -5,9 +5,9 @@ term[p] = (x[p] - the image's mean colour) . g(x)[p], blurred, on a grid of its 
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor, nn
 
+from bicam.images import blurring
 from bicam.tracing import Axis, Grid, Structure
 
 CELLS = 28
@@ -47,9 +47,4 @@ def on_grid(terms: Tensor, grid: Grid) -> Tensor:
 
 
 def blurred(maps: Tensor) -> Tensor:
-    def kernel(cells: int) -> Tensor:
-        at = torch.arange(cells).to(maps)
-        weights = torch.exp(-0.5 * ((at[:, None] - at) / BLUR) ** 2)
-        return weights / weights[cells // 2].sum()
-
-    return kernel(maps.shape[-2]) @ maps @ kernel(maps.shape[-1])
+    return blurring.blurred(maps, BLUR, BLUR, fading=True)
