@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, final
 from bicam.adversarial.attacking import KINDS
 from bicam.adversarial.detector import Detector
 from bicam.adversarial.harmless import CLEAN, HARMLESS, NOISE
+from bicam.adversarial.jobs import VERSION, PhotoVersion, ScreeningJob, VersionJob, split_attack
 from bicam.adversarial.tables import (
     ByVersion,
     Rankings,
@@ -21,7 +22,6 @@ from bicam.adversarial.tables import (
     rankings_of,
     score_table,
 )
-from bicam.adversarial.trials import VERSION, Screenings, Trial, Trials, split_attack
 from bicam.datasets import ClassMap, match_classes, open_dataset
 from bicam.errors import BicamError, check_choice, check_count, failing_as
 from bicam.explanation import model_structure
@@ -77,7 +77,7 @@ class _Runs:
     """A benchmark's two runs: the photos' versions in `folder`, and their scores inside it."""
 
     folder: PathLike
-    job: Trials
+    job: VersionJob
     truths: dict[Path, tuple[int, ...]]
     progress: Callable[[int, int], None] | None
 
@@ -89,24 +89,24 @@ class _Runs:
         self.outcomes: list[Outcome] = []
 
     def make(self, versions: Sequence[str], photos: Sequence[str]) -> ByVersion:
-        trials = [self._trial(version, photo) for version in versions for photo in photos]
+        items = [self._item(version, photo) for version in versions for photo in photos]
         facts = {"job": "attack", **method_facts("bicam", {})}
-        return self._run(self.folder, self.job, trials, facts)
+        return self._run(self.folder, self.job, items, facts)
 
     def screen(self, detector: Detector, clean: Rows, successes: ByVersion) -> ByVersion:
-        job = Screenings(self.job.model, detector, self.job.seed, self.job.batch_size)
-        trials = [self._trial(version, row["path"]) for version in HARMLESS for row in clean]
+        job = ScreeningJob(self.job.model, detector, self.job.seed, self.job.batch_size)
+        items = [self._item(version, row["path"]) for version in HARMLESS for row in clean]
         with _as_files(self.folder, [row for rows in successes.values() for row in rows]) as files:
-            trials += [self._trial(row["version"], row["path"], file) for row, file in files]
+            items += [self._item(row["version"], row["path"], file) for row, file in files]
             facts = {"job": "screen", "detector": detector.digest()}
-            return self._run(Path(self.folder, "detector"), job, trials, facts)
+            return self._run(Path(self.folder, "detector"), job, items, facts)
 
-    def _trial(self, version: str, photo: str, attacked: Path | None = None) -> Trial:
+    def _item(self, version: str, photo: str, attacked: Path | None = None) -> PhotoVersion:
         path = self.paths[photo]
-        return Trial(version, path, self.truths[path], attacked)
+        return PhotoVersion(version, path, self.truths[path], attacked)
 
-    def _run(self, folder: PathLike, job: Job, trials: list[Trial], facts: Row) -> ByVersion:
-        tasks = [trial.task() for trial in trials]
+    def _run(self, folder: PathLike, job: Job, items: list[PhotoVersion], facts: Row) -> ByVersion:
+        tasks = [item.task() for item in items]
         self.outcomes.append(run(folder, job, tasks, self.settings | facts, progress=self.progress))
         found: ByVersion = defaultdict(list)
         for row in rows_of(folder, tasks, [name for name in job.schema.names if name != "png"]):
@@ -151,7 +151,7 @@ def benchmark(
         sorted({data.names[c] for s in samples for c in s.classes}), labels, class_map, data.names
     )
     truths = {s.path: tuple(matched[data.names[c]] for c in s.classes) for s in samples}
-    job = Trials(loaded, len(labels.names), seed, batch_size or loaded.batch_size(blank, 2))
+    job = VersionJob(loaded, len(labels.names), seed, batch_size or loaded.batch_size(blank, 2))
     runs = _Runs(output, job, truths, progress)
 
     harmless = runs.make([CLEAN, NOISE], [*runs.paths])

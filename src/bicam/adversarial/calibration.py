@@ -9,7 +9,11 @@ from torch import Tensor
 from bicam.errors import BicamError
 
 HANDICAPS = (0.75, 0.0)
-"""Of the distance and the overturning, in deviations. The first has room to spare."""
+"""What is taken off the distance and the overturning, in their deviations on clean images.
+
+Strong attacks raise the distance by far more than this. Lowering it leaves more of the allowed
+false alarms to the overturning, which minimal attacks raise only a little.
+"""
 CONFIDENCE = 0.85
 """That the true false-alarm rate is at most the stated one."""
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bicam.asking.chat import Chat, log_probabilities
-from bicam.asking.evidence import Evidence, Settings
+from bicam.asking.evidence import Settings, TracedAnswer
 from bicam.asking.photo import one_photo
 from bicam.asking.tam import Tam
 from bicam.asking.words import Word, choose, encode, split
@@ -139,7 +139,7 @@ def _each_word(
 ) -> _Mapped:
     steps, maps = 1 + len(chosen), []
     progress(0, steps)
-    reader = Tam(chat, tokens) if method == "tam" else Evidence(chat, tokens, settings)
+    reader = Tam(chat, tokens) if method == "tam" else TracedAnswer(chat, tokens, settings)
     for done, number in enumerate(chosen, 1):
         progress(done, steps)
         maps.append(reader.of_word(words[number].tokens))
@@ -158,24 +158,24 @@ def _against(
 ) -> _Mapped:
     """The map of `log p(word) - log p(versus)`, both after the same earlier words."""
     progress(0, 2)
-    evidence = Evidence(chat, tokens, settings)
+    traced = TracedAnswer(chat, tokens, settings)
     progress(1, 2)
     spelled = {number: encode(chat.tokenizer, words[number].lead + versus) for number in candidates}
 
     def first_token(number: int) -> Tensor:
-        return log_probabilities(evidence.logits[words[number].tokens], spelled[number][:1])[0]
+        return log_probabilities(traced.logits[words[number].tokens], spelled[number][:1])[0]
 
     number = max(candidates, key=lambda number: first_token(number).item())
     at, other = words[number].tokens, spelled[number]
     if other == tokens[at]:
         raise BicamError(f"versus is {versus!r}, which is the word that it would stand against")
-    own, rival = log_probabilities(evidence.logits[at], tokens[at]).sum(), first_token(number)
-    values, geometry = evidence.of(own - rival), evidence.canvas.geometry
-    scores, score = _by_word(evidence.logits, tokens, words), rival.item()
+    own, rival = log_probabilities(traced.logits[at], tokens[at]).sum(), first_token(number)
+    values, geometry = traced.of(own - rival), traced.canvas.geometry
+    scores, score = _by_word(traced.logits, tokens, words), rival.item()
     if len(other) > 1:  # Its later tokens follow its first, and so need a pass of their own.
-        del evidence, own, rival
-        evidence = Evidence(chat, tokens[: at.start] + other, settings)
-        rest = log_probabilities(evidence.logits[at.start + 1 :], other[1:]).sum()
-        values, score = values - evidence.of(rest), score + rest.item()
+        del traced, own, rival
+        traced = TracedAnswer(chat, tokens[: at.start] + other, settings)
+        rest = log_probabilities(traced.logits[at.start + 1 :], other[1:]).sum()
+        values, score = values - traced.of(rest), score + rest.item()
     progress(2, 2)
     return _Mapped([number], [values], geometry, torch.cat([scores, torch.tensor([score])]))

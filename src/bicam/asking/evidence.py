@@ -48,7 +48,7 @@ class Settings(NamedTuple):
 
 
 @final
-class Evidence:
+class TracedAnswer:
     """One traced pass over an answer. Each map then costs one backward pass."""
 
     def __init__(self, chat: Chat, tokens: Sequence[int], settings: Settings) -> None:

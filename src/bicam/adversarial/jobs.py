@@ -1,6 +1,6 @@
 """One version of one photo (clean, harmlessly changed or attacked), as jobs for the runner.
 
-`Trials` makes the versions, which is slow and needs no detector. `Screenings` scores them.
+`VersionJob` makes the versions, which is slow and needs no detector. `ScreeningJob` scores them.
 """
 
 import hashlib
@@ -31,7 +31,7 @@ _RANDOM = (NOISE, "pgd")
 _NAMES = {"key": pa.string(), "version": pa.string(), "path": pa.string()}
 
 
-class Trial(NamedTuple):
+class PhotoVersion(NamedTuple):
     version: str
     path: Path
     truth: tuple[int, ...]
@@ -66,7 +66,7 @@ def split_attack(version: str) -> tuple[str, int]:
 
 @final
 @dataclass
-class Trials(Job):
+class VersionJob(Job):
     model: Model
     classes: int
     seed: int
@@ -86,24 +86,26 @@ class Trials(Job):
         }
     )
 
-    def read(self, trial: Trial) -> tuple[Trial, Tensor]:
-        return trial, trial.pixels(self.model, self.seed)
+    def read(self, item: PhotoVersion) -> tuple[PhotoVersion, Tensor]:
+        return item, item.pixels(self.model, self.seed)
 
-    def process(self, decoded: list[tuple[Trial, Tensor]]) -> list[dict[str, Any]]:
+    def process(self, decoded: list[tuple[PhotoVersion, Tensor]]) -> list[dict[str, Any]]:
         groups = groupby(decoded, key=lambda entry: entry[0].version)
         return [row for _, group in groups for row in self._rows(*zip(*group, strict=True))]
 
-    def _attacked(self, trials: tuple[Trial, ...], pixels: Tensor) -> Tensor:
-        truth = torch.zeros(len(trials), self.classes, dtype=torch.bool)
-        for row, trial in zip(truth, trials, strict=True):
-            row[list(trial.truth)] = True
-        kind, budget = split_attack(trials[0].version)
-        seeds = [trial.seed(self.seed) for trial in trials]
+    def _attacked(self, items: tuple[PhotoVersion, ...], pixels: Tensor) -> Tensor:
+        truth = torch.zeros(len(items), self.classes, dtype=torch.bool)
+        for row, item in zip(truth, items, strict=True):
+            row[list(item.truth)] = True
+        kind, budget = split_attack(items[0].version)
+        seeds = [item.seed(self.seed) for item in items]
         return perturb(self.model, kind, Inputs(pixels), truth, budget, None, seeds)
 
-    def _rows(self, trials: tuple[Trial, ...], each: tuple[Tensor, ...]) -> list[dict[str, Any]]:
-        is_attack = trials[0].version not in HARMLESS
-        pixels = self._attacked(trials, torch.stack(each)) if is_attack else torch.stack(each)
+    def _rows(
+        self, items: tuple[PhotoVersion, ...], each: tuple[Tensor, ...]
+    ) -> list[dict[str, Any]]:
+        is_attack = items[0].version not in HARMLESS
+        pixels = self._attacked(items, torch.stack(each)) if is_attack else torch.stack(each)
         inputs = self.model.require_preprocess().normalise(pixels)
         result = explain(self.model, inputs, method="bicam")
         halved = F.interpolate(inputs, scale_factor=0.5, mode="bilinear", antialias=True)
@@ -112,19 +114,19 @@ class Trials(Job):
         change = (squeezed - result.probabilities).abs().sum(1)
         return [
             {
-                "wrong": int(result.classes[i]) not in trial.truth,
+                "wrong": int(result.classes[i]) not in item.truth,
                 "pnr": float(result.pnr[i]),
                 "confidence": float(result.probabilities[i].max()),
                 "squeezing": float(change[i]),
                 "png": png(as_image(pixels[i])) if is_attack else None,
             }
-            for i, trial in enumerate(trials)
+            for i, item in enumerate(items)
         ]
 
 
 @final
 @dataclass
-class Screenings(Job):
+class ScreeningJob(Job):
     model: Model
     detector: Detector
     seed: int
@@ -133,8 +135,8 @@ class Screenings(Job):
     cumulative = True
     schema = pa.schema({**_NAMES, "detector": pa.float64(), "error": pa.string(), **PROVENANCE})
 
-    def read(self, trial: Trial) -> Tensor:
-        return self.model.require_preprocess().normalise(trial.pixels(self.model, self.seed))
+    def read(self, item: PhotoVersion) -> Tensor:
+        return self.model.require_preprocess().normalise(item.pixels(self.model, self.seed))
 
     def process(self, decoded: list[Tensor]) -> list[dict[str, Any]]:
         scores = self.detector.scores_of(Inputs(torch.stack(decoded)))
