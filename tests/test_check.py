@@ -11,10 +11,11 @@ import zoo
 from conftest import noise_photo
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.text import Text
 from zoo import assert_same
 
 import bicam
-from bicam.evaluation.checking import removed_cells
+from bicam.evaluation.checking import Check, removed_cells
 
 PHOTOS = [noise_photo(seed) for seed in range(3)]
 X = scored.tensors(PHOTOS)
@@ -177,3 +178,34 @@ def test_each_photo_is_decoded_once(model, monkeypatch):
     monkeypatch.setattr(bicam.Preprocess, "apply", lambda *a: decoded.append(a) or apply(*a))
     bicam.check(model, PHOTOS, result)
     assert len(decoded) == len(PHOTOS)
+
+
+def texts(figure):
+    return " ".join(text.get_text().replace("\n", " ") for text in figure.findobj(Text))
+
+
+@pytest.mark.parametrize(
+    ("before", "red", "random", "doubt"),
+    [
+        (0.999, 0.9968, 0.9972, "nearly nothing"),
+        (0.999, 0.998, 0.997, "no more than random"),
+        (0.999, 0.8, 0.997, None),
+        (1e-4, 1e-6, 1e-4, None),
+    ],
+)
+def test_a_map_that_did_nearly_nothing_is_called_out(before, red, random, doubt, model):
+    scores = torch.tensor([before, red, before, random]).view(4, 1, 1)
+    found = Check(bicam.explain(model, PHOTOS[0]), 0.15, 0, *scores)
+    assert found.verdict().endswith(f"red did {doubt}" if doubt else "without random")
+    for words in ("nearly nothing", "no more than random"):
+        assert (words in texts(found.plot())) == (words == doubt)
+
+
+def test_a_contrast_says_what_its_numbers_are(model):
+    result = bicam.explain(model, PHOTOS[0], target="dog", versus="eel")
+    found, (dog, eel) = bicam.check(model, PHOTOS[0], result), result.probabilities[0, 3:5]
+    subject = 'the probability of "dog", with "eel" as the only other choice'
+    assert found.verdict().startswith(f"{subject}: {dog / (dog + eel):.3g} becomes")
+    shown = texts(found.plot())
+    for words in (subject, f"p = {dog:.3g} vs {eel:.3g}", "for dog +", " for eel"):
+        assert words in shown

@@ -1,4 +1,5 @@
 from dataclasses import FrozenInstanceError, replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -137,3 +138,29 @@ def test_images_are_picked_as_from_an_array(model):
     for index in ("cat", 0.5, (0, 1), [[0]]):
         with pytest.raises(bicam.BicamError, match="image"):
             result[index]
+
+
+def test_a_panel_names_the_settings_that_were_changed(model, photo):
+    usual, thorough = (bicam.explain(model, photo, thorough=value) for value in (False, True))
+    figure = usual.plot(thorough, bicam.explain(model, photo, method="bicam", layers=1))
+    names = [text.split("  ·")[0] for text in texts(figure) if "p = " in text]
+    assert names == ["bicam+", "bicam+ (thorough)", "bicam (layers=1)"]
+
+
+@pytest.mark.parametrize("versus", [None, 2])
+@pytest.mark.parametrize("repeats", [1, 9])
+def test_long_titles_keep_their_nouns_and_touch_nothing(versus, repeats, model, photo):
+    lead = "a blurry photo, taken at night, of " * repeats
+    names = tuple(f"{lead}a {noun}" for noun in ("car", "van", "bus", *"defg"))
+    result = bicam.explain(model, [photo, photo], classes=[0, 1], versus=versus)
+    figure = replace(result, names=names, synonyms=False).plot()
+    title = figure.axes[1].get_title()
+    assert "car" in title.split()
+    assert title.endswith("car" if versus is None else "bus")
+    figure.draw_without_rendering()
+    shown = [text for axes in figure.axes for text in (axes.title, *axes.texts) if text.get_text()]
+    boxes = [text.get_window_extent() for text in shown]
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+    if versus:
+        assert any(text.get_text().startswith("for car") for text in shown)

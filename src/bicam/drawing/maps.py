@@ -1,8 +1,9 @@
 """Maps over their photos: red helps and blue hurts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,23 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
 from PIL import Image
 
 from bicam import palette
 from bicam.drawing.figures import FAINT, INK, PLAIN, Picture
+from bicam.drawing.lettering import POINTS, shortened, width_of, wrapped
 from bicam.drawing.passages import Passage, Typeset
-from bicam.errors import BicamError, check_share, printable
+from bicam.errors import BicamError, check_share
 from bicam.images import Geometry
 
 _WIDTH, _GAP, _ABOVE, _BELOW = 2.9, 0.16, 0.56, 0.46  # inches
 _PER_LINE = 5
+_TITLE, _SUBTITLE = FontProperties(size=11, weight="bold"), FontProperties(size=8.5)
+_MARK, _NOTE = FontProperties(size=8), FontProperties(size=9)
+_LEADING = 1.2
+"""From one line of text to the next, in font sizes."""
 
 
 class Panel(NamedTuple):
@@ -32,6 +39,10 @@ class Panel(NamedTuple):
     limit: float | None = None
     of_value: bool = False
     """A value is raised or lowered, where a class is helped or hurt."""
+    sides: tuple[str, str] | None = None
+    """Other words for blue and for red."""
+    photo: np.ndarray | None = None
+    """Its photo, if that is not its row's."""
 
 
 class Still(NamedTuple):
@@ -46,6 +57,9 @@ class Row(NamedTuple):
     photo: np.ndarray
     title: str
     panels: Sequence[Panel | Still]
+
+
+_Line = Sequence[Panel | Still | None]
 
 
 @dataclass(frozen=True)
@@ -83,51 +97,87 @@ def draw_maps(
     style = style or Style()
     longest = max(len(row.panels) for row in rows)
     columns = math.ceil(longest / math.ceil(longest / _PER_LINE))
-    lines = [(row, start) for row in rows for start in range(0, len(row.panels), columns)]
-    shapes = [row.photo.shape[0] / row.photo.shape[1] for row, _ in lines]
-    heights = [_WIDTH * min(max(shape, 0.2), 1.4) for shape in shapes]
-    width = (columns + photos) * (_WIDTH + _GAP) + _GAP
+    lines = [line for row in rows for line in _lines(row, columns, photos)]
+    width = max(map(len, lines)) * (_WIDTH + _GAP) + _GAP
     text = Typeset(passage, _GAP, width) if passage else None
-    head = text.height if text else 0
-    height = head + sum(heights) + len(lines) * (_ABOVE + _BELOW) + 0.25 * bool(note)
+    footer = wrapped(note, _NOTE, width - 2 * _GAP) if note else []
+    top = text.height if text else 0
+    height = top + sum(_above(line) + _tall(line) + _BELOW for line in lines)
+    height += 0.3 + _overflow(footer, _NOTE) if note else 0
     figure = Picture(figsize=(width, height), dpi=120)
 
     def axes(column: int, top: float, tall: float) -> Axes:
         left = _GAP + column * (_WIDTH + _GAP)
-        return figure.add_axes(
-            (left / width, 1 - (top + tall) / height, _WIDTH / width, tall / height)
-        )
+        box = left / width, 1 - (top + tall) / height, _WIDTH / width, tall / height
+        return figure.add_axes(box, anchor="S")
 
     if text:
         text.draw(figure)
-    top = head + _ABOVE
-    for (row, start), tall in zip(lines, heights, strict=True):
-        if photos and start == 0:
-            _show(axes(0, top, tall), row.photo, "", row.title)
-        for column, panel in enumerate(row.panels[start : start + columns], photos):
-            if isinstance(panel, Still):
-                _show(axes(column, top, tall), *panel)
-                continue
-            draw_panel(axes(column, top, tall), row.photo, panel, style)
-            _colour_bar(axes(column, top + tall + 0.07, 0.09), panel, style)
-        top += tall + _ABOVE + _BELOW
-    figure.text(_GAP / width, 0.1 / height, note, color=FAINT, size=9, **PLAIN)
+    for line in lines:
+        top, tall = top + _above(line), _tall(line)
+        for column, cell in enumerate(line):
+            if isinstance(cell, Still):
+                _show(axes(column, top, tall), *cell)
+            elif cell:
+                draw_panel(axes(column, top, tall), _picture(cell), cell, style)
+                _colour_bar(axes(column, top + tall + 0.07, 0.09), cell, style)
+        top += tall + _BELOW
+    figure.text(_GAP / width, 0.1 / height, "\n".join(footer), color=FAINT, font=_NOTE, **PLAIN)
     return figure
+
+
+def _lines(row: Row, columns: int, with_photo: bool) -> Iterator[_Line]:
+    """A row in lines of so many panels. Below its photo there is a gap."""
+    cells = [
+        cell._replace(photo=row.photo) if isinstance(cell, Panel) and cell.photo is None else cell
+        for cell in row.panels
+    ]
+    lead: Still | None = Still(row.photo, "", row.title)
+    for some in batched(cells, columns, strict=False):
+        yield [lead, *some] if with_photo else some
+        lead = None
+
+
+def _picture(cell: Panel | Still) -> np.ndarray:
+    picture = cell.picture if isinstance(cell, Still) else cell.photo
+    assert picture is not None
+    return picture
+
+
+def _tall(line: _Line) -> float:
+    shapes = [_picture(cell).shape for cell in line if cell]
+    return _WIDTH * min(max(0.2, *(rows / cols for rows, cols, *_ in shapes)), 1.4)
+
+
+def _above(line: _Line) -> float:
+    """The inches that its titles need."""
+    return _ABOVE + max(
+        _overflow(wrapped(cell.title, _TITLE, _WIDTH), _TITLE)
+        + _overflow(wrapped(cell.subtitle, _SUBTITLE, _WIDTH), _SUBTITLE)
+        for cell in line
+        if cell
+    )
+
+
+def _overflow(lines: list[str], font: FontProperties) -> float:
+    """The inches that the lines after the first take."""
+    return (len(lines) - 1) * _LEADING * font.get_size_in_points() / POINTS
 
 
 def _show(axes: Axes, picture: np.ndarray, title: str, subtitle: str) -> None:
     axes.imshow(picture, extent=(0, picture.shape[1], picture.shape[0], 0))
     axes.set_axis_off()
-    subtitle = subtitle if len(subtitle) <= 46 else f"…{subtitle[-40:]}"
-    axes.set_title(printable(title), color=INK, size=11, weight="bold", pad=19, **PLAIN)
+    upper, lower = wrapped(title, _TITLE, _WIDTH), wrapped(subtitle, _SUBTITLE, _WIDTH)
+    pad = 19 + POINTS * _overflow(lower, _SUBTITLE)
+    axes.set_title("\n".join(upper), color=INK, font=_TITLE, pad=pad, **PLAIN)
     axes.annotate(
-        printable(subtitle),
+        "\n".join(lower),
         (0.5, 1),
         (0, 5),
         "axes fraction",
         "offset points",
         color=FAINT,
-        size=8.5,
+        font=_SUBTITLE,
         ha="center",
         **PLAIN,
     )
@@ -177,16 +227,24 @@ def draw_panel(axes: Axes, photo: np.ndarray, panel: Panel, style: Style) -> Non
 
 
 def _colour_bar(axes: Axes, panel: Panel, style: Style) -> None:
-    (floor, limit), signed = _scale(panel), panel.signed
-    down, up = ("lowers", "raises") if panel.of_value else ("hurts", "helps")
-    strength = np.linspace(-signed, 1, 129)[None]
-    bar = style.tint(np.full_like(strength, palette.GREY[1]), strength, signed)
+    strength = np.linspace(-1 if panel.signed else 0, 1, 129)[None]
+    bar = style.tint(np.full_like(strength, palette.GREY[1]), strength, panel.signed)
     axes.imshow(bar, aspect="auto")
     axes.set_axis_off()
-    marks = (
-        [f"\u2212{limit:.2g} {down}", "0", f"{up} +{limit:.2g}"]
-        if signed
-        else [f"{floor:.2g}", "", f"{limit:.2g}"]
-    )
-    for x, side, mark in zip((0, 0.5, 1), ("left", "center", "right"), marks, strict=True):
-        axes.text(x, -0.5, mark, transform=axes.transAxes, ha=side, va="top", color=FAINT, size=8)
+    look = {"transform": axes.transAxes, "va": "top", "color": FAINT, "font": _MARK, **PLAIN}
+    for x, side, mark in zip((0, 0.5, 1), ("left", "center", "right"), _marks(panel), strict=True):
+        axes.text(x, -0.5, mark, ha=side, **look)
+
+
+def _marks(panel: Panel) -> tuple[str, str, str]:
+    """What stands under a colour bar: left, in the middle and right."""
+    floor, limit = _scale(panel)
+    if not panel.signed:
+        return f"{floor:.2g}", "", f"{limit:.2g}"
+    blue, red = panel.sides or (("lowers", "raises") if panel.of_value else ("hurts", "helps"))
+    low, high, room = f"\u2212{limit:.2g}", f"+{limit:.2g}", _WIDTH / 2 - 0.1
+    left, right = f"{low} {blue}", f"{red} {high}"
+    if max(width_of(left, _MARK), width_of(right, _MARK)) > room:
+        left = f"{low}\n{shortened(blue, _MARK, room)}"
+        right = f"{high}\n{shortened(red, _MARK, room)}"
+    return left, "0", right

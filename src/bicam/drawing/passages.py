@@ -1,20 +1,18 @@
 """A text at the top of a figure, with a colour behind some of its words."""
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, final
 
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
-from matplotlib.textpath import text_to_path
 
 from bicam import palette
-from bicam.drawing.figures import FAINT, INK, MISSING_GLYPH, PLAIN
+from bicam.drawing.figures import FAINT, INK, PLAIN
+from bicam.drawing.lettering import POINTS, width_of
 from bicam.errors import printable
 
-_POINTS = 72  # In an inch.
 _MOST_LINES = 30
 
 
@@ -52,9 +50,9 @@ class Typeset:
     def _add(
         self, pieces: Sequence[tuple[str, float | None]], font: FontProperties, colour: str
     ) -> None:
-        left, lines, tall = self._margin, 1, 1.7 * font.get_size_in_points() / _POINTS
+        left, lines, tall = self._margin, 1, 1.7 * font.get_size_in_points() / POINTS
         for text, strength in _breakable(pieces):
-            wide = _width(text, font)
+            wide = width_of(text, font)
             hangs = strength is None and len(text) == 1  # A space or a comma starts no line.
             if text == "\n" or (left + wide > self._width - self._margin and not hangs):
                 if lines == _MOST_LINES:
@@ -88,9 +86,3 @@ def _breakable(pieces: Sequence[tuple[str, float | None]]) -> Iterator[tuple[str
         for part in re.findall(r"\s+|\S{1,24}", text):
             gap = "\n" if "\n" in part else " "
             yield gap if part.isspace() else printable(part), strength
-
-
-def _width(text: str, font: FontProperties) -> float:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", MISSING_GLYPH)
-        return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / _POINTS

@@ -15,6 +15,7 @@ from bicam.evaluation.deletion import count_of, ranks_of
 from bicam.evaluation.maps import check_as_many
 from bicam.evaluation.measures import Measures
 from bicam.explanation import Explanation
+from bicam.explanation.captions import rivals
 from bicam.explanation.occluding import Occluder, Occlusion
 from bicam.images import Batch, Extras, Images, list_images
 from bicam.models import EMBEDDING, Model, Readout, Source, load
@@ -46,11 +47,40 @@ class Check:
         """Whether the score fell without the red, and by more than without random cells."""
         return self.without_red < torch.minimum(self.before, self.without_random)
 
+    @property
+    def barely_moved(self) -> Tensor:
+        """Whether taking the red away moved a probability by under 5%, or a cosine by under 1%.
+
+        Both are shares of the score before. A value has units of its own, and is not judged.
+        """
+        readout = self.explanation.readout
+        if readout.shows_values and readout.task != EMBEDDING:
+            return torch.zeros_like(self.before, dtype=torch.bool)
+        little = 0.01 if readout.task == EMBEDDING else 0.05
+        return (self.without_red - self.before).abs() < little * self.before.abs()
+
+    def doubt(self, image: int, index: int) -> str | None:
+        """What the red did, if that was too little to confirm the map."""
+        if not self.beats_random[image, index]:
+            return "no more than random"
+        return "nearly nothing" if self.barely_moved[image, index] else None
+
+    def subject(self, image: int, index: int) -> str | None:
+        """What the numbers are, where they are not those in the map's own panel."""
+        if self.explanation.versus is None or self.explanation.readout.shows_values:
+            return None
+        own, other = rivals(self.explanation[image], index)
+        return f'the probability of "{own}", with "{other}" as the only other choice'
+
     def verdict(self, image: int = 0, index: int = 0) -> str:
         """One map's check as a sentence."""
         before, red, blue, random = self.numbers(image, index)
         text = f"{before} becomes {red} without red, {blue} without blue, {random} without random"
-        return text if self.beats_random[image, index] else f"{text}: red did no more than random"
+        if subject := self.subject(image, index):
+            text = f"{subject}: {text}"
+        if doubt := self.doubt(image, index):
+            text = f"{text}: red did {doubt}"
+        return text
 
     def numbers(self, image: int, index: int) -> list[str]:
         each = self.before, self.without_red, self.without_blue, self.without_random
@@ -69,10 +99,10 @@ class Check:
         return encode(self.plot(), "png")
 
     def __repr__(self) -> str:
-        passed = self.beats_random
+        passed = self.beats_random & ~self.barely_moved
         if passed.numel() == 1:
             return f"Check({self.verdict()})"
-        return f"Check(red did more than random in {int(passed.sum())} of {passed.numel()} maps)"
+        return f"Check(red mattered in {int(passed.sum())} of {passed.numel()} maps)"
 
 
 def check(

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.errors import BicamError
+from bicam.errors import BicamError, check_count
 from bicam.explanation.explaining import explain_batch
 from bicam.explanation.question import Question
 from bicam.explanation.result import Explanation
@@ -23,6 +24,7 @@ def compare(
     first: Images,
     second: Images,
     *,
+    top: int | None = None,
     method: str = DEFAULT,
     batch_size: int | None = None,
     progress: Progress | None = None,
@@ -41,16 +43,22 @@ def compare(
             your own module that returns one vector per image, loaded with `task="embedding"`.
         first: The query: one image.
         second: One match, or several, in any form that `explain` takes.
+        top: Explain only so many matches: those most like the query, the best first.
         failures: A list in which to note unreadable matches and go on, in place of an error.
         settings: The method's own settings. The other arguments are as for `explain`.
     """
     find_method(method).settings(settings)
+    if top is not None:
+        check_count("top", top)
     queries, matches = list_images(first), list_images(second)
     if len(queries) != 1:
         raise BicamError(f"first is the one query, not {len(queries)} images: give those as second")
     loaded = load(model, task=EMBEDDING)
     if not (isinstance(model, Model) and model.stated_task == EMBEDDING):
         check_encoder(loaded)
+    if top is not None:
+        options = {"batch_size": batch_size, "progress": progress, "failures": failures}
+        matches = _ranked(loaded, queries[0], matches, options)[:top]
     matching = _Matching(loaded, matches, method, settings, batch_size, progress, failures)
     # The matches are explained in the middle of the query's pass, so each image is run only once.
     question = Question(others=matching.explain_against)
@@ -58,6 +66,30 @@ def compare(
         lambda batch: explain_batch(loaded, batch, question, method, settings), queries, small=True
     )
     return Explanation.join(_pairs(query, matching.result), 2 * len(matching.result))
+
+
+def _ranked(
+    model: Model, query: Entry, matches: Sequence[Entry], options: dict[str, Any]
+) -> list[Entry]:
+    """The readable matches, the best first. It keeps only their cosines, so any number fit."""
+    wanted = model.predict([query.image])
+    cosines: dict[int, float] = {}
+
+    def measure(batch: Batch) -> dict[int, float]:
+        found = F.cosine_similarity(model.infer(batch.inputs).columns, wanted)
+        return dict(zip(batch.numbers, found.nan_to_num(-torch.inf).tolist(), strict=True))
+
+    for part in model.each_batch(measure, matches, **options):
+        cosines |= part
+    if not cosines:
+        raise BicamError("none of the images could be read")
+    return [matches[number] for number in sorted(cosines, key=lambda number: -cosines[number])]
+
+
+def best_first(pairs: Explanation) -> Explanation:
+    """A result of `compare`, in order of falling cosine."""
+    order = pairs.scores[::2, 0].argsort(descending=True, stable=True)
+    return pairs[torch.stack([2 * order, 2 * order + 1], dim=1).flatten()]
 
 
 def check_encoder(model: Model) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from bicam import palette
-from bicam.drawing import Panel, Passage, Row, Style, draw_maps
+from bicam.drawing import Panel, Passage, Row, Still, Style, draw_maps
+from bicam.drawing.lettering import BETWEEN_FACTS
 from bicam.errors import BicamError
-from bicam.explanation.answer import times
+from bicam.explanation import captions
 from bicam.explanation.numbers import Numbers
 
 LIMIT = 12
@@ -20,6 +21,8 @@ def plot(results: Sequence[Numbers], limit: int = LIMIT, style: Style | None = N
         raise BicamError("explanations drawn side by side must be of the same images")
     if first.answer:
         return _plot_answer(results, limit, style)
+    if first.holds_pairs:
+        return plot_pairs(results, limit // 2, style)
     notes = []
     if len(first) > limit:
         notes.append(f"The first {limit} of {len(first)} images.")
@@ -31,12 +34,32 @@ def plot(results: Sequence[Numbers], limit: int = LIMIT, style: Style | None = N
     rows = []
     for image in range(min(limit, len(first))):
         each = [panels(result[image], limit, named=len(results) > 1) for result in results]
-        title = Path(first.sources[image] or "").name
+        title = file_name(first, image)
         if len(results) > 1 and len({len(group) for group in each}) == 1:
             rows += [Row(first.photos[image], title, group) for group in zip(*each, strict=True)]
         else:
             rows.append(Row(first.photos[image], title, [p for group in each for p in group]))
     return draw_maps(rows, " ".join(notes), style=style)
+
+
+def plot_pairs(results: Sequence[Numbers], limit: int, style: Style | None = None) -> Figure:
+    """A line for each pair: the query and its map, and then the match and its map."""
+    rows, count, named = [], len(results[0]) // 2, len(results) > 1
+    for pair in range(min(limit, count)):
+        for result in results:
+            query, match = result[2 * pair], result[2 * pair + 1]
+            cells: list[Panel | Still] = [
+                panel(query, 0, named),
+                Still(match.photos[0], "", file_name(match)),
+                panel(match, 0, named)._replace(photo=match.photos[0]),
+            ]
+            rows.append(Row(query.photos[0], file_name(query), cells))
+    note = f"The first {limit} of {count} pairs." if count > limit else ""
+    return draw_maps(rows, note, style=style)
+
+
+def file_name(result: Numbers, image: int = 0) -> str:
+    return Path(result.sources[image] or "").name
 
 
 def _plot_answer(results: Sequence[Numbers], limit: int, style: Style | None) -> Figure:
@@ -54,7 +77,7 @@ def _plot_answer(results: Sequence[Numbers], limit: int, style: Style | None) ->
             which = "that depend most on the photo" if is_whole else "that were chosen first"
             note = f"Of {len(words)} words, those {which}."
         each = [panel(result, words.index(word), named=len(results) > 1) for word in shown]
-        rows.append(Row(first.photos[0], Path(first.sources[0] or "").name, each))
+        rows.append(Row(first.photos[0], file_name(first), each))
     pieces = [
         (text, None if word is None else answer.dependence[word] / palette.DEPENDENCE)
         for text, word in answer.pieces()
@@ -74,21 +97,12 @@ def panels(result: Numbers, limit: int = LIMIT, named: bool = False) -> list[Pan
 
 def panel(result: Numbers, index: int, named: bool = False) -> Panel:
     """One map of one image's explanation."""
-    column, values = int(result.classes[0, index]), result.values[0, index]
-    labels = result.readout.labels
-    title = labels.short(column)
-    if result.versus is not None:
-        title = f"{labels.short(column, 12)} vs {labels.short(int(result.versus[0]), 12)}"
-    facts = [result.method] if named else []
-    if result.readout.shows_values:
-        what = "value" if result.versus is None else "difference"
-        facts.append(f"{what} {result.scores[0, index]:.4g}".replace(" -", " \u2212"))
-    else:
-        facts.append(f"p = {result.probabilities[0, column]:.3g}")
-    if result.answer:
-        facts.append(f"{times(result.answer.dependence[column])} with the photo")
-    elif result.signed:
-        facts.append(f"PNR {result.pnr[0, index]:.3g}")
-    subtitle, of_value = "  ·  ".join(facts), result.readout.shows_values
-    geometry = result.geometry[0]
-    return Panel(values.numpy(), geometry, title, subtitle, result.signed, of_value=of_value)
+    return Panel(
+        result.values[0, index].numpy(),
+        result.geometry[0],
+        captions.title(result, index),
+        BETWEEN_FACTS.join(captions.facts_of(result, index, named)),
+        result.signed,
+        of_value=result.readout.shows_values,
+        sides=captions.sides(result, index),
+    )
