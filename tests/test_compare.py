@@ -120,3 +120,42 @@ def test_the_command(command, model, photo, tmp_path):
     assert "cosine" in command("compare", photo, match, "-o", "pair.safetensors")[1]
     assert bicam.Explanation.load("pair.safetensors").labels == [["cosine"]] * 2
     assert command("compare", photo, match, "-o", match)[0] == 1
+
+
+def test_top_keeps_the_best_matches_in_order(model, photo, folders):
+    every = bicam.compare(model, photo, folders)
+    best = 2 * every.scores[::2, 0].topk(3).indices
+    wanted = every[torch.stack([best, best + 1], 1).flatten()]
+    (folders / "broken.png").touch()
+    found = bicam.compare(model, photo, folders, top=3, failures=(failures := []))
+    assert (found.sources, len(failures)) == (wanted.sources, 1)
+    assert_same(found.values, wanted.values)
+    with pytest.raises(bicam.BicamError, match="top must"):
+        bicam.compare(model, photo, folders, top=0)
+
+
+def test_a_figure_has_a_line_for_each_pair_and_counts_pairs(model, photo, folders):
+    figure = bicam.compare(model, photo, folders).plot()
+    assert figure.texts[0].get_text() == "The first 6 of 12 pairs."
+    assert len(figure.axes) == 6 * (4 + 2)  # Two photos and two maps, which have colour bars.
+
+
+def test_the_difference_of_the_querys_maps_explains_why_one_match_won():
+    encoder, images = zoo.lively(zoo.timm_vit(num_classes=0)), zoo.build(images=3)[1]
+    pairs = bicam.compare(encoder, images[0], images[1:], method="bicam")
+    first, second = F.normalize(encoder(images[1:]).detach()).split(1)
+    lead = plain.bicam(Towards(encoder, first - second), images[0], 0, "held")
+    assert_same(pairs.values[0, 0] - pairs.values[2, 0], lead * (first - second).norm())
+
+
+def test_the_command_ranks_and_checks(command, model, photo, folders):
+    every = json.loads(command("compare", photo, folders, "--json")[1])["matches"]
+    cosines = [match["cosine"] for match in every]
+    assert (len(every), cosines) == (12, sorted(cosines, reverse=True))
+    words = "compare", photo, folders, "--top", 2, "--check"
+    best = json.loads(command(*words, "--json")[1])["matches"]
+    assert [match["match"] for match in best] == [match["match"] for match in every[:2]]
+    pair = bicam.compare(model, photo, best[1]["match"])
+    found = [best[1]["check"][side]["without_red"] for side in ("query", "match")]
+    assert_same(found, bicam.check(model, pair.sources, pair).without_red[:, 0])
+    assert command(*words)[1].count(" without red, ") == 4

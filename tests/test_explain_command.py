@@ -3,13 +3,16 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
+import zoo
 from conftest import save_photo
 from PIL import Image
 from zoo import assert_same
 
 import bicam
+from bicam.cli import run
 
 
 def test_the_sample_is_explained_on_the_fast_path(command, tmp_path):
@@ -95,7 +98,7 @@ def test_a_folder_run_goes_on_past_a_broken_file(command, tmp_path):
 )
 def test_a_mistake_gets_one_line_and_leaves_no_file(words, model, message, command, photo):
     status, _, err = command("explain", *words, model=model)
-    assert status != 0
+    assert status == (2 if "--top" in words else 1)
     assert message in err
     assert err.count("\n") == 1
     assert os.listdir() == ["photo.png"]
@@ -121,6 +124,29 @@ def test_no_network_gets_one_line(tmp_path):
     assert "cannot be reached" in done.stderr
 
 
-def test_help_does_not_import_torch():
-    code = "import sys, bicam.cli as c; c.run(['explain', '-h']); assert 'torch' not in sys.modules"
-    assert "--versus" in subprocess.check_output([sys.executable, "-c", code], text=True)
+@pytest.mark.parametrize(
+    "words", [["explain", "--nonesuch"], ["nonesuch"], ["compare"], ["detect", "fit", "photo.png"]]
+)
+def test_a_wrong_command_line_exits_with_2(words, capsys):
+    assert run(words) == 2
+    assert capsys.readouterr().err.endswith("(see --help)\n")
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [(["explain", "-h"], "--versus"), (["--version"], f"bicam {version('bicam-vit')}\n")],
+)
+def test_help_and_the_version_do_not_import_torch(words, shown):
+    code = f"import sys, bicam.cli as c; assert c.run({words}) == 0 and 'torch' not in sys.modules"
+    assert shown in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def doubting():
+    model = zoo.small_model()
+    model.module.head.weight.data *= 0
+    model.module.head.bias.data[:] = -9
+    return bicam.load(model, task="multi-label")
+
+
+def test_a_small_probability_keeps_its_digits(command, photo):
+    assert " 0.012%  " in command("explain", photo, model="test_explain_command:doubting")[1]

@@ -251,3 +251,14 @@ def test_open_clip(sigmoid, tmp_path):
         bicam.load(module, prompts=["very " * 11])
     with pytest.raises(bicam.BicamError, match=r"name the weights.*openai"):
         bicam.load("open_clip/ViT-B-32", prompts=PROMPTS)
+
+
+def test_the_command_adds_a_rival_that_is_no_prompt_yet(command, siglip, photo):
+    words = "explain", photo, "--prompt", "a cat", "--json"
+    status, out, err = command(*words, "--versus", "a bus", model="./model")
+    (found,) = json.loads(out)["images"][0]["maps"]
+    assert (status, err.splitlines()[-1]) == (0, "added the prompt 'a bus'")
+    both = bicam.load(siglip, prompts=["a cat", "a bus"])
+    assert_same(found["values"], bicam.explain(both, photo, target=0, versus=1).values[0, 0])
+    for known in ("dog", "1"):
+        assert command(*words, "--prompt", "a dog", "--versus", known, model="./model")[2] == ""

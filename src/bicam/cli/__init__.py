@@ -5,12 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from bicam.cli import adversarial, asking, auditing, comparing, datasets, pictures
-from bicam.cli.output import complain
+from bicam.cli import adversarial, asking, auditing, comparing, datasets, explaining, viewing
+from bicam.cli.output import complain, say
 from bicam.errors import BicamError, first_line, is_out_of_memory
 
 _STYLE: dict[str, Any] = {
@@ -20,15 +20,32 @@ _STYLE: dict[str, Any] = {
 }
 
 
+def _say_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"bicam {version('bicam-vit')}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def build() -> typer.Typer:
     app = typer.Typer(
         help="See what helps and what hurts a vision transformer's prediction.",
+        callback=_before_any_command,
         context_settings={"help_option_names": ["-h", "--help"]},
         **_STYLE,
     )
     for command in (
-        pictures.explain,
-        pictures.view,
+        explaining.explain,
+        viewing.view,
         comparing.compare,
         asking.ask,
         auditing.audit,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from bicam.cli.destinations import check_folder, named_after
 from bicam.cli.options import (
     AsJson,
     BatchSize,
@@ -29,7 +30,7 @@ from bicam.cli.output import (
     say_table,
     status_after,
 )
-from bicam.files import check_output, save_records, unused_path
+from bicam.files import check_output, save_records
 
 Photos = Annotated[list[Path], Argument(metavar="IMAGE...", help="Files or folders.")]
 
@@ -63,7 +64,7 @@ def attack(
     name, settings = parse_method(method)
     skipped: list[str] = []
     paths = list_images(images, skipped)
-    check_output(unused_path(output, "bicam", ".png"))
+    check_folder(output)
     model = flags.load()
     reports: list[dict[str, Any]] = []
     failures: list[str] = []
@@ -84,8 +85,8 @@ def attack(
                     f"{result.source}: {kind} did not change the prediction; raise {knob}"
                 )
                 continue
-            image = unused_path(output, f"{Path(result.source or '').stem[:80]}-{kind}", ".png")
-            figure = unused_path(output, f"{image.stem}-bicam", ".png")
+            image = named_after(result.source, output, kind)
+            figure = named_after(image, output)
             drawn = result.plot(model, method=name, **settings)
             result.save(image)
             save_figure(drawn, figure)

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from bicam.cli.destinations import EXPLANATION, REPORT, checked_kind, named_after
 from bicam.cli.options import AsJson
 from bicam.cli.output import progress_bar, say, say_json, say_table
 from bicam.errors import BicamError, failing_as
-from bicam.files import check_output, unused_path
 
 if TYPE_CHECKING:
     from bicam.explanation import Explanation
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_KINDS = {".html": "report", ".htm": "report", ".safetensors": "explanation"}
 
 
 def ask(
@@ -65,18 +64,16 @@ def ask(
     """Draw what a vision-language model saw for each word of its answer."""
     import bicam
     from bicam.asking.photo import one_photo
-    from bicam.drawing import figure_format, save_figure
+    from bicam.drawing import save_figure
 
     if len(images) > 1 and not images[1].exists():
         raise BicamError("give one image, and then the question in quotes")
     levels: Any = None if value_range is None else value_range.split(",")
     one_photo(images, levels)  # Before any download.
-    output = output or unused_path(Path(), f"{images[0].stem[:80]}-bicam", ".png")
-    if (kind := _KINDS.get(output.suffix.lower(), "figure")) == "figure":
-        figure_format(output)
-    if kind == "report" and method == "tam":
+    output = output or named_after(images[0])
+    kind = checked_kind(output, [*images, weights], [EXPLANATION, REPORT])
+    if kind == REPORT and method == "tam":
         raise BicamError("the report shows signed maps, and tam's are unsigned")
-    check_output(output, [*images, weights], kind)
     options: dict[str, Any] = {"answer": answer, "words": words, "versus": versus, "method": method}
     options |= {"max_tokens": max_tokens, "processing": dict(map(_setting, changes or ()))}
     model = bicam.load(name, revision=revision, weights=weights, device=device, dtype=dtype)
@@ -85,9 +82,9 @@ def ask(
         result = bicam.ask(
             model, images, question, value_range=levels, progress=progress, **options
         )
-    if kind == "report":
+    if kind == REPORT:
         bicam.view_answer(result, output)
-    elif kind == "explanation":
+    elif kind == EXPLANATION:
         result.save(output)
     else:
         save_figure(result.plot(), output)

@@ -28,11 +28,11 @@ def say_model(model: Any, as_json: bool = False, task: str | None = None) -> Non
         f"model: {model.name} ({task or model.task}, on {model.device})",
         f"preprocessing: {model.preprocess}",
     )
-    _say_beside(lines, as_json)
+    say_beside(lines, as_json)
 
 
 def say_reused(amount: str, skipped: Sequence[str], as_json: bool) -> None:
-    _say_beside([f"reused {amount}"], as_json)
+    say_beside([f"reused {amount}"], as_json)
     say_skipped(skipped, as_json)
 
 
@@ -40,10 +40,12 @@ def say_skipped(skipped: Sequence[str], as_json: bool = False) -> None:
     if skipped:
         lines = [f"skipped {len(skipped)} {'file' if len(skipped) == 1 else 'files'}:"]
         lines += [f"  {entry}" for entry in skipped[:10]]
-        _say_beside(lines + [f"  and {len(skipped) - 10} more"] * (len(skipped) > 10), as_json)
+        if len(skipped) > 10:
+            lines.append(f"  and {len(skipped) - 10} more")
+        say_beside(lines, as_json)
 
 
-def _say_beside(lines: Iterable[str], as_json: bool) -> None:
+def say_beside(lines: Iterable[str], as_json: bool) -> None:
     """With JSON output these go to the error stream, so that the JSON stands alone."""
     print(*map(printable, lines), sep="\n", file=sys.stderr if as_json else sys.stdout)
 
@@ -67,7 +69,7 @@ def status_after(failures: Iterable[str]) -> int:
         complain(failure)
     if len(failures) > 20:
         complain(f"and {len(failures) - 20} more")
-    return int(bool(failures))
+    return 1 if failures else 0
 
 
 @contextmanager
