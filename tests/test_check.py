@@ -11,10 +11,11 @@ import zoo
 from conftest import noise_photo
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.text import Text
 from zoo import assert_same
 
 import bicam
-from bicam.evaluation.checking import removed_cells
+from bicam.evaluation.checking import Check, removed_cells
 
 PHOTOS = [noise_photo(seed) for seed in range(3)]
 X = scored.tensors(PHOTOS)
@@ -126,3 +127,85 @@ def test_the_command_checks_each_map(command, model, photo, output):
     assert status == 0
     assert_same([entry["check"]["without_red"] for entry in maps], wanted.without_red[0])
     assert " without red, " in command("explain", photo, "--check", "-o", output)[1]
+
+
+def curves(model, images, maps, **options):
+    return bicam.faithfulness(model, images, maps, steps=2, **options)
+
+
+@pytest.mark.parametrize("test", [bicam.check, curves])
+def test_another_models_explanation_is_refused(test, model):
+    result = bicam.explain(model, PHOTOS)
+    renamed = bicam.load(zoo.small_model(1), labels=zoo.NAMES[::-1])
+    for other, cause in [
+        (zoo.small_model(1), "another model"),
+        (bicam.randomised(model, "head"), "another model"),
+        (renamed, "other classes"),
+        (scored.regression(), "other outputs"),
+    ]:
+        with pytest.raises(bicam.BicamError, match=cause):
+            test(other, PHOTOS, result)
+
+
+@pytest.mark.parametrize("test", [bicam.check, curves])
+@pytest.mark.parametrize("build", [zoo.small_model, scored.regression])
+def test_the_same_model_passes_in_another_dtype_or_with_no_labels(test, build):
+    model = build()
+    halved = bicam.load(model, dtype="bfloat16")
+    test(halved, PHOTOS, bicam.explain(model, PHOTOS))
+    test(model, PHOTOS, bicam.explain(halved, PHOTOS))
+    test(model.module, X, bicam.explain(model, PHOTOS))
+
+
+def test_another_models_maps_are_tested_as_values(model):
+    result = bicam.explain(zoo.small_model(1), PHOTOS)
+    found = curves(model, PHOTOS, result.values, target=result.classes[:, 0])
+    assert_same(found.mif["logit"][..., 0], model.predict(PHOTOS).gather(1, result.classes))
+
+
+def test_a_comparison_needs_its_own_model_and_whole_pairs(model):
+    pairs = bicam.compare(model, PHOTOS[0], PHOTOS[1:])
+    photos = [PHOTOS[number] for number in (0, 1, 0, 2)]
+    bicam.check(bicam.load(model, dtype="bfloat16"), photos, pairs)
+    with pytest.raises(bicam.BicamError, match="another model"):
+        bicam.check(zoo.small_model(1), photos, pairs)
+    with pytest.raises(bicam.BicamError, match="in pairs"):
+        bicam.check(model, photos[1:3], pairs[1:3])
+
+
+def test_each_photo_is_decoded_once(model, monkeypatch):
+    result, decoded, apply = bicam.explain(model, PHOTOS), [], bicam.Preprocess.apply
+    monkeypatch.setattr(bicam.Preprocess, "apply", lambda *a: decoded.append(a) or apply(*a))
+    bicam.check(model, PHOTOS, result)
+    assert len(decoded) == len(PHOTOS)
+
+
+def texts(figure):
+    return " ".join(text.get_text().replace("\n", " ") for text in figure.findobj(Text))
+
+
+@pytest.mark.parametrize(
+    ("before", "red", "random", "doubt"),
+    [
+        (0.999, 0.9968, 0.9972, "nearly nothing"),
+        (0.999, 0.998, 0.997, "no more than random"),
+        (0.999, 0.8, 0.997, None),
+        (1e-4, 1e-6, 1e-4, None),
+    ],
+)
+def test_a_map_that_did_nearly_nothing_is_called_out(before, red, random, doubt, model):
+    scores = torch.tensor([before, red, before, random]).view(4, 1, 1)
+    found = Check(bicam.explain(model, PHOTOS[0]), 0.15, 0, *scores)
+    assert found.verdict().endswith(f"red did {doubt}" if doubt else "without random")
+    for words in ("nearly nothing", "no more than random"):
+        assert (words in texts(found.plot())) == (words == doubt)
+
+
+def test_a_contrast_says_what_its_numbers_are(model):
+    result = bicam.explain(model, PHOTOS[0], target="dog", versus="eel")
+    found, (dog, eel) = bicam.check(model, PHOTOS[0], result), result.probabilities[0, 3:5]
+    subject = 'the probability of "dog", with "eel" as the only other choice'
+    assert found.verdict().startswith(f"{subject}: {dog / (dog + eel):.3g} becomes")
+    shown = texts(found.plot())
+    for words in (subject, f"p = {dog:.3g} vs {eel:.3g}", "for dog +", " for eel"):
+        assert words in shown

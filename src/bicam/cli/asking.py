@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from bicam.cli.destinations import EXPLANATION, REPORT, checked_kind, named_after
 from bicam.cli.options import AsJson
 from bicam.cli.output import progress_bar, say, say_json, say_table
 from bicam.errors import BicamError, failing_as
-from bicam.files import check_output, unused_path
 
 if TYPE_CHECKING:
     from bicam.explanation import Explanation
 
 CHAT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_KINDS = {".html": "report", ".htm": "report", ".safetensors": "explanation"}
 
 
 def ask(
@@ -54,6 +53,10 @@ def ask(
             help="A setting of the image processor, such as do_image_splitting=false. Repeatable.",
         ),
     ] = None,
+    value_range: Annotated[
+        str | None,
+        Option(metavar="LOW,HIGH", help="The stored values of black and white, such as 0,4095."),
+    ] = None,
     device: Annotated[str | None, Option(help="Such as cpu or cuda:1. [default: the best]")] = None,
     dtype: Annotated[str | None, Option(help="Such as bfloat16.")] = None,
     as_json: AsJson = False,
@@ -61,26 +64,27 @@ def ask(
     """Draw what a vision-language model saw for each word of its answer."""
     import bicam
     from bicam.asking.photo import one_photo
-    from bicam.drawing import figure_format, save_figure
+    from bicam.drawing import save_figure
 
     if len(images) > 1 and not images[1].exists():
         raise BicamError("give one image, and then the question in quotes")
-    one_photo(images)  # Before any download.
-    output = output or unused_path(Path(), f"{images[0].stem[:80]}-bicam", ".png")
-    if (kind := _KINDS.get(output.suffix.lower(), "figure")) == "figure":
-        figure_format(output)
-    if kind == "report" and method == "tam":
+    levels: Any = None if value_range is None else value_range.split(",")
+    one_photo(images, levels)  # Before any download.
+    output = output or named_after(images[0])
+    kind = checked_kind(output, [*images, weights], [EXPLANATION, REPORT])
+    if kind == REPORT and method == "tam":
         raise BicamError("the report shows signed maps, and tam's are unsigned")
-    check_output(output, [*images, weights], kind)
     options: dict[str, Any] = {"answer": answer, "words": words, "versus": versus, "method": method}
     options |= {"max_tokens": max_tokens, "processing": dict(map(_setting, changes or ()))}
     model = bicam.load(name, revision=revision, weights=weights, device=device, dtype=dtype)
     with progress_bar("answering") as bar:
         progress = partial(bar, stage="mapping words")
-        result = bicam.ask(model, images, question, progress=progress, **options)
-    if kind == "report":
+        result = bicam.ask(
+            model, images, question, value_range=levels, progress=progress, **options
+        )
+    if kind == REPORT:
         bicam.view_answer(result, output)
-    elif kind == "explanation":
+    elif kind == EXPLANATION:
         result.save(output)
     else:
         save_figure(result.plot(), output)
