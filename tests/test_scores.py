@@ -272,7 +272,7 @@ def test_faithfulness_takes_the_same_images_in_any_form(channels, size):
     of_photos, of_pixels = (bicam.explain(model, images) for images in (photos, pixels))
     wanted = bicam.faithfulness(model, photos, of_photos, steps=2).score()
     assert_same(bicam.faithfulness(model, photos, of_pixels, steps=2).score(), wanted)
-    assert_same(bicam.faithfulness(model.module, pixels, of_photos.values, steps=2).score(), wanted)
+    assert_same(bicam.faithfulness(model.module, pixels, of_photos, steps=2).score(), wanted)
     other = bicam.faithfulness(bicam.randomised(model), pixels, of_photos.values, steps=2)
     assert not torch.allclose(other.score(), wanted)
 

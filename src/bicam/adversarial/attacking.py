@@ -130,7 +130,7 @@ def perturb(
     """Attack a batch of bytes. `truth` marks the classes that must not come first."""
     pixels = inputs.pixels
     normalise, steps = model.require_preprocess().normalise, steps or _STEPS.get(kind, 10)
-    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    generators = [torch.Generator().manual_seed(int(seed)) for seed in seeds]
     noise = torch.stack([torch.rand(pixels.shape[1:], generator=g) * 2 - 1 for g in generators])
     with model.frozen(), torch.enable_grad():
         clean, truth = pixels.to(model.device) / 255, truth.to(model.device).clone()

@@ -89,6 +89,4 @@ def main() -> None:
     logging.getLogger("timm").setLevel(logging.ERROR)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.path.append(os.getcwd())  # For `-m package.module:factory`.
-    status = run(sys.argv[1:])
-    gc.freeze()  # Nor need they be searched on the way out.
-    sys.exit(status)
+    sys.exit(run(sys.argv[1:]))

@@ -166,7 +166,7 @@ def removed_cells(values: Tensor, share: float, seed: int) -> Tensor:
     cells = values.numel()
     count = count_of(share, cells)
     rank = ranks_of(values[None, None], seed)[0, 0]
-    generator = torch.Generator().manual_seed(seed + 1)  # Not the order that breaks ties.
+    generator = torch.Generator().manual_seed(int(seed) + 1)  # Not the order that breaks ties.
     draws = [torch.randperm(cells, generator=generator).view_as(rank) for _ in range(DRAWS)]
     return torch.stack([cells - 1 - rank, rank, *draws]) < count
 

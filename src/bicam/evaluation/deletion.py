@@ -151,7 +151,9 @@ def count_of(share: float, cells: int) -> int:
 
 def ranks_of(values: Tensor, seed: int) -> Tensor:
     """0 for the least important cell. Ties go by one shuffle, the same in any batch."""
-    shuffle = torch.randperm(values[0, 0].numel(), generator=torch.Generator().manual_seed(seed))
+    shuffle = torch.randperm(
+        values[0, 0].numel(), generator=torch.Generator().manual_seed(int(seed))
+    )
     order = shuffle[values.flatten(2)[..., shuffle].argsort(stable=True)]
     return order.argsort().view(values.shape)
 

@@ -29,7 +29,7 @@ def randomised(model: Source, part: str = "all", seed: int = 0) -> Model:
     weights: list[Tensor] = [p for layer in layers for p in layer.parameters() if p.ndim > 1]
     if isinstance(module, Prompted):  # The texts' embeddings are its head.
         weights = [module.texts, *(weights if part == "all" else [])]
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(int(seed))
     for weight in weights:
         weight.copy_(
             torch.randn(weight.shape, generator=generator) * float(weight.std(correction=0))
