@@ -152,7 +152,8 @@ def _backbone_identity(model: Model, adapter: Any) -> dict[str, Any]:
     adapter.reset_head(model.module, 16)
     for head in adapter.heads(model.module):
         for parameter in head.parameters():
-            parameter.data = torch.from_numpy(random.uniform(-1, 1, parameter.shape)).float()
+            drawn = torch.from_numpy(random.uniform(-1, 1, parameter.shape))
+            parameter.data = drawn.to(parameter.device, torch.float32)
     model.module.to(device)
     return identify(model).fields
 
