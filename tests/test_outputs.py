@@ -40,6 +40,14 @@ def test_a_figure_replaces_only_nothing_or_a_figure(kind, tmp_path):
     assert_kept(path, lambda path: save_figure(Figure(), path))
 
 
+@pytest.mark.parametrize("name", ["why.png", "why.JPG", "why.svg"])
+def test_a_command_replaces_what_savefig_wrote_of_a_plot(name, command, model, photo, tmp_path):
+    bicam.explain(model, photo, top=2).plot().savefig(tmp_path / name, dpi=20)
+    before = (tmp_path / name).read_bytes()
+    assert command("explain", photo, "-o", name)[0] == 0
+    assert (tmp_path / name).read_bytes() != before
+
+
 def test_a_document_that_includes_a_figure_is_no_figure(tmp_path):
     for kind in ("pdf", "svg"):
         save_figure(Figure((1, 1)), path := tmp_path / f"x.{kind}")

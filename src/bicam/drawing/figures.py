@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import ExifTags, Image
 
 from bicam.errors import check_choice
-from bicam.files import PathLike, mark, save_output
+from bicam.files import PathLike, is_path, mark, save_output
 
 FORMATS = ("png", "jpg", "jpeg", "webp", "pdf", "svg")
 INK, FAINT = "#1c2026", "#667080"
@@ -24,6 +24,15 @@ class Picture(Figure):
 
     def _repr_png_(self) -> bytes:
         return encode(self, "png")
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        """Matplotlib's own, with the mark that lets a command replace the file."""
+        suffix = Path(fname).suffix if is_path(fname) else ""
+        kind = (options.get("format") or suffix.removeprefix(".")).lower()
+        if kind in FORMATS:
+            for name, entries in _marked(kind).items():
+                options[name] = entries | (options.get(name) or {})
+        super().savefig(fname, **options)
 
 
 def encode(figure: Figure, kind: str) -> bytes:
