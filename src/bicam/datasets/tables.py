@@ -9,12 +9,16 @@ from typing import Any
 from bicam.errors import BicamError
 from bicam.files import PathLike, is_path, read_json
 from bicam.files.tables import read_table, title, whole_number
-from bicam.labels import Labels
+from bicam.labels import Labels, labels_for
 
 ClassMap = PathLike | Mapping[str, Any] | None
-HOW_TO_MAP = (
-    "give --class-map a CSV with the columns name,class (in Python, class_map={name: class})"
-)
+
+
+def how_to_match(labels: Labels) -> str:
+    """What to do about a name in the data that is none of these."""
+    if labels.names == labels_for(None, len(labels.names)).names:
+        return "give --labels (in Python, load(labels=...)), as the model's classes have no names"
+    return "give --class-map a CSV with the columns name,class (in Python, class_map={name: class})"
 
 
 def read_image_list(path: PathLike, column: str = "label") -> dict[Path, str | None]:
@@ -95,5 +99,5 @@ def match_classes(
 def _named(name: str, labels: Labels) -> int:
     if len(found := labels.matches(name)) != 1:
         count = "several" if found else "none"
-        raise BicamError(f"{name!r} names {count} of the model's classes: {HOW_TO_MAP}")
+        raise BicamError(f"{name!r} names {count} of the model's classes: {how_to_match(labels)}")
     return found[0]

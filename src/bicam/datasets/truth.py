@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bicam.datasets.folders import is_split_name
-from bicam.datasets.tables import HOW_TO_MAP, mapped_classes, match_classes, spelling
+from bicam.datasets.tables import how_to_match, mapped_classes, match_classes, spelling
 from bicam.errors import BicamError
 from bicam.labels import Labels
 
@@ -27,7 +27,7 @@ def classes_by_folder(
         if is_split_name(home[-1]):
             raise BicamError(
                 f"{root.joinpath(*home)} is a split, and its photos are in no class folder: leave "
-                f"it out, pass --no-truth, or {HOW_TO_MAP}"
+                f"it out, pass --no-truth, or {how_to_match(labels)}"
             )
         names[home] = home[-1]
     matched = match_classes(sorted(set(filter(None, names.values()))), labels, mapping)
@@ -68,5 +68,5 @@ def classes_by_label(
     try:
         matched |= labels.find_column(name for name in names if name not in matched)
     except BicamError as error:
-        raise BicamError(f"in the list's labels, {error}; or {HOW_TO_MAP}") from None
+        raise BicamError(f"in the list's labels, {error}; or {how_to_match(labels)}") from None
     return {path: matched.get(name or "") for path, name in images.items()}

@@ -1,5 +1,6 @@
 """What users pass as `images`, as a sequence with one entry per image. Nothing is decoded."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,14 +14,14 @@ from torch.utils import data
 
 from bicam.errors import BicamError
 from bicam.files import is_path
-from bicam.images.reading import Photo, find_images
+from bicam.images.reading import SUFFIXES, Photo, find_images
 
 Images = Photo | Iterable[Any] | data.Dataset
 
 _IMAGE_COLUMNS = ("pixel_values", "image", "img")
 _LABEL_COLUMNS = ("label", "labels", "target")
-_one_at_a_time = threading.Lock()
-"""A user's dataset need not be safe to read from several threads."""
+_one_at_a_time = threading.RLock()
+"""A user's dataset need not be safe to read from several threads. One may read another."""
 
 
 class Entry(NamedTuple):
@@ -47,10 +48,31 @@ def list_images(images: Images, skipped: list[str] | None = None) -> Sequence[En
     return entries
 
 
+def innermost(images: Any) -> Any:
+    """The dataset that a loader or a subset draws from."""
+    while hasattr(images, "dataset"):
+        images = images.dataset
+    return images
+
+
+def files_of(images: Any) -> list[str] | None:
+    """The file behind each entry of a dataset that lists them, as `ImageFolder` does."""
+    if isinstance(images, data.DataLoader | data.Subset):
+        if not (files := files_of(images.dataset)):
+            return None
+        order = images.indices if isinstance(images, data.Subset) else _Loader(images).order
+        return [files[index] for index in order]
+    samples = getattr(images, "samples", None)
+    if not (_is_indexed(images) and isinstance(samples, list) and len(samples) == len(images)):
+        return None
+    if all(isinstance(sample, tuple) and is_path(sample[0]) for sample in samples):
+        return [str(sample[0]) for sample in samples]
+    return None
+
+
 def class_names_of(images: Images) -> list[str] | None:
     """The names that a dataset's integer labels stand for, if it says."""
-    while hasattr(images, "dataset"):  # A loader, or a subset.
-        images = images.dataset
+    images = innermost(images)
     features = getattr(images, "features", None)
     if isinstance(features, Mapping):
         return getattr(_first_of(features, _LABEL_COLUMNS), "names", None)
@@ -104,7 +126,7 @@ def _split(item: Any, skipped: list[str] | None = None) -> list[Entry]:
         image, label = _image_column(item), _first_of(item, _LABEL_COLUMNS)
     elif isinstance(item, tuple | list) and item:
         image, label = item[0], item[1] if len(item) > 1 else None
-    if isinstance(label, Image.Image):
+    if _is_image(label, beside=image):
         raise BicamError("give images as one flat list, or as (image, label) pairs")
     if isinstance(image, Tensor):
         image = image.detach()
@@ -121,6 +143,17 @@ def _split(item: Any, skipped: list[str] | None = None) -> list[Entry]:
             return [Entry(path, label) for path in found]
         raise BicamError(f"there are no images in {image}")
     return [Entry(image, label)]
+
+
+def _is_image(label: Any, beside: Any) -> bool:
+    """Whether what stands in a label's place is one more image, which would be lost."""
+    if isinstance(label, list | tuple):
+        return any(_is_image(part, beside) for part in label)
+    if isinstance(label, str):
+        # A class may well share its name with a folder, but hardly with a path to one.
+        is_folder = os.path.dirname(label) != "" and is_path(beside) and os.path.isdir(label)
+        return is_folder or (Path(label).suffix.lower() in SUFFIXES and os.path.isfile(label))
+    return isinstance(label, Image.Image | os.PathLike)
 
 
 def _plain(label: Any) -> Any:
@@ -172,20 +205,20 @@ class _Loader(Sequence[Entry]):
     def __init__(self, loader: data.DataLoader) -> None:
         self._loader = loader
         if loader.batch_size is None and loader.batch_sampler is not None:
-            self._order = [index for batch in loader.batch_sampler for index in batch]
+            self.order = [index for batch in loader.batch_sampler for index in batch]
         else:
-            self._order = list(loader.sampler)
+            self.order = list(loader.sampler)
         shuffling = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
         if isinstance(getattr(loader.batch_sampler, "sampler", loader.sampler), shuffling):
-            self._order.sort()
+            self.order.sort()
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self.order)
 
     def __getitem__(self, number: Any) -> Any:
         loader = self._loader
         with _one_at_a_time:
-            item = loader.dataset[self._order[number]]
+            item = loader.dataset[self.order[number]]
             return _only(
                 _split(loader.collate_fn(item if loader.batch_sampler is None else [item]))
             )
@@ -195,7 +228,7 @@ class _Loader(Sequence[Entry]):
         in_order = data.DataLoader(
             loader.dataset,
             batch_size=None if loader.batch_sampler is None else loader.batch_size or 1,
-            sampler=self._order,
+            sampler=self.order,
             num_workers=loader.num_workers,
             collate_fn=loader.collate_fn,
             worker_init_fn=loader.worker_init_fn,
