@@ -4,6 +4,9 @@ import copy
 import json
 import os
 import shutil
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import marked
@@ -17,17 +20,25 @@ import zoo
 from conftest import noise_photo
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from test_prompts import saved
+from torch.utils.data import DataLoader, Subset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 from zoo import assert_same
 
 import bicam
-from bicam.auditing.evidence import Evidence, Photo, Verdicts
-from bicam.auditing.patterns import patterns_by_class
+from bicam.auditing.kept import KeptPatches, ScannedPhoto
+from bicam.auditing.masks import corners
+from bicam.auditing.patterns import Pattern, patterns_by_class
+from bicam.auditing.ranking import Suspect, _merged
 from bicam.auditing.tokens import Space, tokens_during, tokens_of
-from bicam.auditing.trials import _corners
-from bicam.images import Geometry, Inputs
+from bicam.auditing.trials import MARGINS
+from bicam.auditing.verdicts import Verdicts
+from bicam.datasets import match_classes
+from bicam.images import Geometry, Inputs, list_images
 from bicam.images.geometry import Box
+from bicam.labels import labels_for
 from bicam.models import Readout
 from bicam.runs.cluster import LOCAL, connected
 
@@ -67,10 +78,135 @@ def test_a_mark_at_a_random_place_is_the_first_finding(audited):
     for path, box in first.examples:
         assert covered(boxes[path], box) > 0.6
         assert max(box[2] - box[0], box[3] - box[1]) <= 2 * marked.MARK
-    suspicions = [finding.suspicion for finding in result.findings]
-    assert suspicions == sorted(suspicions, reverse=True)
+    ranks = [(finding.confirmed, finding.suspicion) for finding in result.findings]
+    assert ranks == sorted(ranks, reverse=True)
     assert {finding.label for finding in result.findings} == set(marked.NAMES)
     assert result.summary()["accuracy"] == 1
+
+
+@pytest.fixture(scope="module")
+def on_backdrops(tmp_path_factory):
+    """Each photo's box, and the audit. Two marks in three lie on a plain backdrop."""
+    photos, boxes = [], []
+    for kind, seed in product(range(3), range(12)):
+        photo, box = marked.photo(kind, seed)
+        if box and seed % 3:
+            mark, photo = photo.crop(box), Image.new("RGB", marked.SIZE, "#c8c8c8")
+            photo.paste(mark, box)
+        photos.append(photo)
+        boxes.append(box)
+    return boxes, bicam.audit(marked.model(), photos, tmp_path_factory.mktemp("backdrops"))
+
+
+def test_a_backdrop_gets_no_credit_for_the_mark_on_it(on_backdrops):
+    boxes, result = on_backdrops
+    first, *others = (finding for finding in result.findings if finding.label == "marked")
+    assert (first.share, first.confirmed) == (1, True)
+    assert all(covered(boxes[int(path[1:])], box) > 0.5 for path, box in first.examples)
+    assert others
+    for finding in others:
+        assert not finding.confirmed
+        assert max(finding.pasted, finding.pasted_control) < 0.2
+
+
+def test_the_findings_of_a_class_share_no_cell(audited, on_backdrops):
+    for result in (audited[2], on_backdrops[1]):
+        times = defaultdict(int)
+        for finding in result.findings:
+            for example, mask in zip(finding.examples, finding.masks, strict=True):
+                times[finding.target, example.path] += mask.astype(int)
+        assert len(times) < sum(len(finding.examples) for finding in result.findings)
+        assert np.max(list(times.values())) == 1
+
+
+def test_a_pattern_in_a_stronger_ones_cells_is_merged_into_it():
+    def suspect(members, *overlaps):
+        pattern = Pattern(0, None, list(members), False)
+        return Suspect(members, pattern, results={"overlaps": [overlaps] * 4})
+
+    family = [suspect("ab"), suspect("bc", 0.9), suspect("x", 0.2, 0), suspect("d", 0, 1, 0)]
+    assert [each.pattern.members for each in _merged(family)] == [list("abcd"), ["x"]]
+
+
+@pytest.mark.parametrize(
+    ("pasted", "removed", "first"),
+    [
+        ((0.9, 0), (0, 0), "Pasted"),
+        ((0.1, 0.25), (1, 0.1), "With it greyed out"),
+        ((None, None), (1, 0), "With it greyed out"),
+        ((1, 1), (1, 1), None),
+        ((0.05, 0), (0.2, 0), None),
+    ],
+)
+def test_a_finding_is_confirmed_if_a_test_beats_its_control(pasted, removed, first, audited):
+    tried = dict(zip(MARGINS, (10, 10, 40, 28) if pasted[0] else (10, 10, 0, 0), strict=True))
+    shares = dict(zip(MARGINS, (*removed, *pasted), strict=True))
+    finding = replace(audited[2].findings[0], tried=tried, **shares)
+    assert finding.confirmed == bool(first)
+    assert finding.sentences[0].startswith(first or "Pasted")
+
+
+HALVED = transforms.Compose(
+    [
+        transforms.Resize((48, 64)),
+        transforms.CenterCrop(48),
+        transforms.ToTensor(),
+        transforms.Normalize((0.5,) * 3, (0.5,) * 3),
+    ]
+)
+
+
+@pytest.mark.parametrize("transform", [None, HALVED], ids=["photos", "tensors"])
+def test_an_image_folder_is_audited_as_its_folder(transform, audited, tmp_path):
+    folder = audited[0]
+    model = bicam.load(marked.network(), preprocess=HALVED, labels=marked.NAMES)
+    wanted = bicam.audit(model, folder, tmp_path / "folder").findings
+    dataset = ImageFolder(folder, transform)
+    for source in (dataset, DataLoader(Subset(dataset, range(23, -1, -1)), collate_fn=as_lists)):
+        assert bicam.audit(model, source, tmp_path / "dataset").findings == wanted
+
+
+def as_lists(pairs):
+    return list(zip(*pairs, strict=True))
+
+
+def test_an_image_folder_gives_a_bare_model_its_names_and_preprocessing(audited, tmp_path):
+    folder, boxes, _ = audited
+    for kind, name in enumerate(marked.NAMES):
+        shutil.copytree(folder / name, tmp_path / "photos" / f"{kind} {name}")
+    dataset = ImageFolder(tmp_path / "photos", HALVED)
+    result = bicam.audit(marked.network(), dataset, tmp_path / "audit")
+    assert (result.findings[0].label, result.summary()["accuracy"]) == ("2 marked", 1)
+    for path, box in result.findings[0].examples:
+        assert covered(boxes[str(folder / "marked" / Path(path).name)], box) > 0.6
+
+
+def test_a_dataset_that_changes_its_files_is_audited_as_it_gives_them(audited, tmp_path):
+    mirrored = ImageFolder(audited[0], loader=lambda path: ImageOps.mirror(Image.open(path)))
+    result = bicam.audit(marked.model(), mirrored, tmp_path / "dataset")
+    wanted = bicam.audit(marked.model(), [photo for photo, _ in mirrored], tmp_path / "list")
+    assert result.findings == wanted.findings
+
+
+def test_nested_lists_of_paths_are_refused(audited):
+    folder = audited[0]
+    a, b, c, d = sorted(folder.glob("cold/*"))[:4]
+    for kind in (str, Path):
+        for nested in ([[a, b], [c, d]], [[a, b, c]], [[folder / "cold", folder / "warm"]]):
+            with pytest.raises(bicam.BicamError, match="one flat list"):
+                list_images([[kind(path) for path in row] for row in nested])
+    with pytest.raises(bicam.BicamError, match="one flat list"):
+        list_images([[[a, b], [c, d]]])
+    assert [entry.label for entry in list_images([(a, "cat"), (b, "a.png")])] == ["cat", "a.png"]
+
+
+def test_a_model_without_names_is_told_to_get_labels(audited, tmp_path):
+    model, pairs = marked.model(labels=None), [(path, "cold") for path in audited[1]]
+    with pytest.raises(bicam.BicamError, match="--labels") as error:
+        bicam.audit(model, pairs, tmp_path)
+    assert "--class-map" not in str(error.value)
+    with pytest.raises(bicam.BicamError, match=r"'cold' names none.*--labels"):
+        match_classes(["cold"], labels_for(None, 3), None)
 
 
 def test_the_trials_are_what_the_plain_model_gives(audited):
@@ -262,8 +398,8 @@ def evidence_of(tokens, target, red):
     """For photos that are a row of these tokens each, of which the first are `red`."""
     stored = (F.normalize(tokens, p=torch.inf, dim=2) * 127).round().char().numpy()
     return [
-        Evidence(
-            Photo(f"{n} {target}", f"#{n} {target}", n, None, "", frozenset({target})),
+        KeptPatches(
+            ScannedPhoto(f"{n} {target}", f"#{n} {target}", n, None, "", frozenset({target})),
             (1, len(own)),
             np.arange(len(own)),
             red,
@@ -296,6 +432,18 @@ def test_a_pattern_is_found_wherever_it_lies_unless_it_is_faint_and_common(seed,
     assert patterns[0].look.tightness == pytest.approx(plain, abs=0.01)
 
 
+def test_a_mark_is_found_on_other_backgrounds_than_its_seeds():
+    """A third of its copies share a background, and are far more alike than the rest."""
+    random = torch.Generator().manual_seed(0)
+    tokens = torch.randn(2, 24, 6, 96, generator=random)
+    mark, background = torch.randn(2, 96, generator=random)
+    tokens[0, :8, 2] = background + 0.1 * tokens[0, :8, 2]
+    tokens[0, :, 2] += 1.2 * mark
+    by_class = {target: evidence_of(own, target, 3) for target, own in enumerate(tokens)}
+    patterns, _ = patterns_by_class(by_class, Space(torch.zeros(1, 6, 96), torch.eye(96)))
+    assert len(patterns[0].members) == 24
+
+
 @given(st.lists(st.integers(-9, 9), min_size=2, max_size=5, unique=True), st.booleans())
 def test_a_margin_is_above_zero_for_the_classes_that_the_model_gives(logits, independent):
     columns = torch.tensor([logits]).float()
@@ -311,7 +459,7 @@ def test_a_margin_is_above_zero_for_the_classes_that_the_model_gives(logits, ind
 def test_a_box_stays_in_its_photo_although_the_view_is_padded(row, col, start, side):
     mask = torch.zeros(8, 8, dtype=torch.bool)
     mask[row, col] = True
-    left, top, right, bottom = _corners(mask, Geometry((side, 50), Box(start, 10, 80, 32)))
+    left, top, right, bottom = corners(mask, Geometry((side, 50), Box(start, 10, 80, 32)))
     assert (left, right) == (10 + 4 * col, 14 + 4 * col)
     assert 0 <= top < bottom <= side
     if 0 <= start + 10 * row <= side - 10:
@@ -352,10 +500,14 @@ def test_the_command(audited, command, tmp_path):
     first = audited[2].findings[0]
     assert (status, "broken.png" in errors) == (1, True)
     assert f"1. marked\n     Pasted into other photos, it turns {first.pasted:.0%}" in printed
+    assert f"({round(first.pasted * 16)} of 16; random crops: 0 of " in printed
+    doubtful = sum(not finding.confirmed for finding in audited[2].findings)
+    assert f"did not clearly beat random parts: {doubtful}\n" in printed
     assert "accuracy 100.0%" in printed
     assert Path("audit/audit.html").exists()
 
     _, printed, _ = command("audit", "photos", "-o", "audit", "--json", model="marked:model")
     content = json.loads(printed)
     assert (content["reused"], content["findings"][0]["pasted"]) == (24, first.pasted)
+    assert content["findings"][0]["confirmed"]
     assert content["findings"][0]["examples"][0]["box"] == list(first.examples[0].box)

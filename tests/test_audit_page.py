@@ -44,10 +44,8 @@ def test_the_overview_leads_to_a_photo_and_back(show, audited):
     assert page.texts(".finding h3") == [
         f"{n}. {f.label}" for n, f in enumerate(result.findings, 1)
     ]
-    assert page.text(".finding .lead") == (
-        f"Pasted into other photos, it turns {first.pasted:.0%} of them into “{ODD}” "
-        f"(random crops: {first.pasted_control:.0%})."
-    )
+    assert page.text(".finding .lead") == first.sentences[0]
+    assert f"“{ODD}”" in first.sentences[0]
     assert f"found in {first.share:.0%} of the photos" in page.text(".finding")
     assert all(map(page.sees, ("#accuracy", "#caution", ".finding")))
     assert str(result.page.parent.parent) not in page_of(result).html

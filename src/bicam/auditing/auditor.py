@@ -6,19 +6,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bicam.auditing import evidence, trials
-from bicam.auditing.evidence import Evidence, Gathering, Photo, Verdicts, read_evidence
+from bicam.auditing import gathering, trials
 from bicam.auditing.findings import Audit
+from bicam.auditing.gathering import Gathering
+from bicam.auditing.kept import KeptPatches, ScannedPhoto, read_kept
 from bicam.auditing.page import page_of
 from bicam.auditing.patterns import is_enough, patterns_by_class
-from bicam.auditing.ranking import Suspect, ranked, suspects_among
+from bicam.auditing.ranking import Suspect, suspects_among, tested
+from bicam.auditing.sources import as_files
 from bicam.auditing.tokens import Space, tokens_of
+from bicam.auditing.verdicts import Verdicts
 from bicam.datasets import ClassMap
 from bicam.errors import BicamError
 from bicam.files import PathLike, owning
-from bicam.images import Extras, Images, Progress, rows_of
+from bicam.images import Extras, Images, Progress, class_names_of, rows_of
 from bicam.methods import DEFAULT
-from bicam.models import Source, identity
+from bicam.models import Source, identity, load
 from bicam.runs import Task, digest, outside, run, shard_paths
 from bicam.runs import rows_of as rows_of_tasks
 from bicam.runs.cluster import connected
@@ -49,30 +52,38 @@ def audit(
 
     The arguments are those of `scan`. A repeated call gives what a fresh one would, and explains
     only the photos that are new or have changed. `progress` counts photos, and then the trials of
-    each of two rounds.
+    each round.
     """
     folder = Path(output)
     if shard_paths(folder):
         raise BicamError(f"{folder} holds another kind of run: give another folder")
     check_page(folder / PAGE)
-    arguments = class_map, truth, inputs, batch_size
-    plan = plan_scan(model, source, folder / "scan", DEFAULT, *arguments, needs_classes="an audit")
+    loaded, source = as_files(load(model), source)
+
+    def planned(model: Source) -> ScanPlan:
+        arguments = DEFAULT, class_map, truth, inputs, batch_size
+        return plan_scan(model, source, folder / "scan", *arguments, needs_classes="an audit")
+
+    plan, classes = planned(loaded), class_names_of(source) or ()
+    if not (loaded.labels or class_map) and truth and len(classes) == len(plan.readout.names):
+        plan = planned(load(loaded, labels=classes))  # Their numbers are the model's.
     if len(plan.readout.names) < 2:
         raise BicamError("an audit needs at least two classes: give more prompts")
     verdicts = Verdicts(plan.readout, bool(plan.job.model.prompts))
     job = Gathering(**vars(plan.job), verdicts=verdicts)
-    settings = plan.settings | {"evidence_version": evidence.VERSION}
+    settings = plan.settings | {"evidence_version": gathering.VERSION}
     plan = replace(plan, job=job, settings=settings, skipped=outside(folder, plan.skipped))
     names = distinct_names(plan.readout.labels)
     with owning(folder), connected(ray, job.model.device) if ray else nullcontext():
         scanned = plan.run(ray, progress)
-        photos, by_class = read_evidence(plan, verdicts)
+        photos, by_class = read_kept(plan, verdicts)
         if not photos:
             raise BicamError(f"every image failed; {scanned.summary()['failed'][0]}")
         findings = [
             suspect.finding(names[suspect.pattern.target], len(by_class[suspect.pattern.target]))
             for suspect in _suspects(plan, job, photos, by_class, ray, progress)
         ]
+        findings.sort(key=lambda finding: (not finding.confirmed, -finding.suspicion))
         too_small = [names[target] for target, own in by_class.items() if not is_enough(own)]
         page_of(findings, scanned, job.model.name, plan.readout, len(too_small)).save(folder / PAGE)
     return Audit(findings, scanned, folder / PAGE, too_small)
@@ -81,12 +92,12 @@ def audit(
 def _suspects(
     plan: ScanPlan,
     job: Gathering,
-    photos: Sequence[Photo],
-    by_class: Mapping[int, Sequence[Evidence]],
+    photos: Sequence[ScannedPhoto],
+    by_class: Mapping[int, Sequence[KeptPatches]],
     ray: str | None,
     progress: Progress | None,
 ) -> list[Suspect]:
-    """Tested and ranked."""
+    """With the results of their trials."""
     usual = list({photo.content: photo for photo in photos}.values())[:_USUAL_PHOTOS]
     testing = trials.Testing(job, _space(job, usual))
     settings = {
@@ -103,10 +114,10 @@ def _suspects(
         return rows_of_tasks(place, tasks)
 
     patterns = patterns_by_class(by_class, testing.space)
-    return ranked(suspects_among(patterns), photos, by_class, rows)
+    return tested(suspects_among(patterns), photos, by_class, rows)
 
 
-def _space(job: Gathering, photos: Sequence[Photo]) -> Space:
+def _space(job: Gathering, photos: Sequence[ScannedPhoto]) -> Space:
     numbers = [photo.number for photo in photos]
     batches = job.model.each_batch(
         lambda batch: tokens_of(job.model, batch.inputs).values,

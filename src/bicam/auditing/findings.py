@@ -10,12 +10,15 @@ import numpy as np
 from bicam.scanning import ScanRun
 from bicam.viewer import Report
 
+_CHANCE = 0.05
+"""The p-value up to which a test counts as passed."""
+
 
 class Example(NamedTuple):
     path: str
     """Or `#` and the number of an image that has no file."""
     box: tuple[int, int, int, int]
-    """Left, top, right and bottom, in the upright photo's pixels."""
+    """Of the pattern's best piece: left, top, right and bottom, in the upright photo's pixels."""
 
 
 @final
@@ -28,6 +31,8 @@ class Finding:
     """The class's index."""
     share: float
     """Of the photos that the model gives this class, those in which the pattern was found."""
+    class_size: int
+    """How many photos the model gives this class."""
     removed: float
     """Of photos with the pattern, the share that lose the class when it is greyed out."""
     removed_control: float
@@ -49,28 +54,50 @@ class Finding:
     """All the photos that `share` counts."""
 
     @property
+    def confirmed(self) -> bool:
+        """Whether pasting or removing it changes more photos than its control, beyond chance."""
+        return self._beats_control("pasted") or self._beats_control("removed")
+
+    def _beats_control(self, test: str) -> bool:
+        from scipy.stats import fisher_exact
+
+        table = []
+        for name in (test, f"{test}_control"):
+            changed = round((getattr(self, name) or 0) * self.tried[name])
+            table.append([changed, self.tried[name] - changed])
+        return bool(fisher_exact(table, alternative="greater").pvalue <= _CHANCE)
+
+    @property
     def sentences(self) -> list[str]:
-        """The pasting, the share and the removal, in plain words."""
+        """The figures in plain words. The pasting is first, unless only the removal passed."""
         name = f"“{self.label}”"
+
+        def counted(figure: str) -> str:
+            share, tried = getattr(self, figure), self.tried[figure]
+            return f"{round(share * tried)} of {tried}"
+
         pasted = "There are no photos of other classes to paste it into."
         if self.pasted is not None:
             pasted = (
                 f"Pasted into other photos, it turns {self.pasted:.0%} of them into {name} "
-                f"(random crops: {self.pasted_control:.0%})."
+                f"({counted('pasted')}; random crops: {counted('pasted_control')})."
             )
-        return [
+        sentences = [
             pasted,
-            f"It was found in {self.share:.0%} of the photos that the model calls {name}.",
+            f"It was found in {self.share:.0%} of the photos that the model calls {name} "
+            f"({len(self.paths)} of {self.class_size}).",
             f"With it greyed out, {self.removed:.0%} of its photos are no longer {name} "
-            f"(a random part: {self.removed_control:.0%}).",
+            f"({counted('removed')}; a random part: {counted('removed_control')}).",
         ]
+        by_removal = self.confirmed and not self._beats_control("pasted")
+        return sentences[::-1] if by_removal else sentences
 
 
 @final
 @dataclass(frozen=True)
 class Audit:
     findings: Sequence[Finding]
-    """The most suspicious first."""
+    """The confirmed ones and then the others, each with the most suspicious first."""
     scan: ScanRun
     """Every photo's prediction and map."""
     page: Path
@@ -82,7 +109,8 @@ class Audit:
         return self.scan.summary()
 
     def __repr__(self) -> str:
-        return f"Audit({len(self.findings)} findings, {self.page})"
+        confirmed = sum(finding.confirmed for finding in self.findings)
+        return f"Audit({len(self.findings)} findings, {confirmed} confirmed, {self.page})"
 
     def _repr_html_(self) -> str:
         return Report(self.page.read_text(encoding="utf-8"))._repr_html_()

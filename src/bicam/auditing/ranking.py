@@ -1,4 +1,4 @@
-"""Testing every pattern briefly and the most suspicious ones at length, and ranking them."""
+"""Testing every pattern briefly and the most suspicious ones at length, and scoring them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, final
 
 import numpy as np
 
-from bicam.auditing.evidence import Evidence, Photo
 from bicam.auditing.findings import Example, Finding
+from bicam.auditing.kept import KeptPatches, ScannedPhoto
+from bicam.auditing.masks import unpacked
 from bicam.auditing.patterns import Pattern
-from bicam.auditing.trials import MARGINS, PASTINGS, REMOVALS, Trial, unpacked
-from bicam.runs import Task, digest
+from bicam.auditing.trials import MARGINS, PASTINGS, REMOVALS, RESULTS, TrialPlan
+from bicam.runs import Task
+from bicam.scanning.sources import digest_of
 
 
 class Round(NamedTuple):
@@ -23,9 +25,13 @@ class Round(NamedTuple):
 
 
 BRIEF, LONG = Round("brief", 4, 8, 4), Round("long", 6, 32, 24)
+APART = BRIEF._replace(name="apart")
+"""The brief trial again, without the cells of the class's stronger patterns."""
+_MERGED = 2 / 3
+"""A pattern that has this share of its cells in common with a stronger one is a side of that."""
 _FEWEST_FINALISTS = 4
 _FEWEST_EXTRA = 6
-"""Patterns that are tested besides each class's tightest."""
+"""Patterns that are tested besides each class's tightest and its reddest."""
 _BYSTANDERS, _FEWEST_BYSTANDERS = 6, 3
 _HALF_EFFECT = 0.04
 """The effect that earns half of the full credit. A weak mark matters as well as a strong one."""
@@ -40,8 +46,27 @@ class Suspect:
 
     key: str
     pattern: Pattern
-    donors: list[Photo] = field(default_factory=list)
+    stronger: list[Pattern] = field(default_factory=list)
+    """Those of its class whose cells it is tested without, the strongest first."""
+    donors: list[ScannedPhoto] = field(default_factory=list)
     results: dict[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def effect(self) -> float:
+        """How many more photos it turns than random crops do, as a share."""
+        if not self.results["pasted"]:
+            return 0
+        pasted, control = (_near(self.results[name]) for name in PASTINGS)
+        return max(pasted - control, 0)
+
+    @property
+    def area(self) -> float:
+        return max(float(np.mean([unpacked(mask) for mask in self.results["masks"]])), _LEAST_AREA)
+
+    @property
+    def strength(self) -> tuple[float, float]:
+        """By area, since a backdrop that takes in a mark turns as many photos as the mark does."""
+        return self.effect**2 / self.area, self.pattern.look.tightness
 
     @property
     def suspicion(self) -> float:
@@ -49,11 +74,8 @@ class Suspect:
         tightness = self.pattern.look.tightness
         if not self.results["pasted"]:
             return tightness
-        pasted, control = (_near(self.results[name]) for name in PASTINGS)
-        effect = max(pasted - control, 0)
-        area = np.mean([unpacked(mask).mean() for mask in self.results["masks"]])
-        credit = effect / (effect + _HALF_EFFECT)
-        return float(tightness * credit / max(area, _LEAST_AREA) ** _AREA_POWER)
+        credit = self.effect / (self.effect + _HALF_EFFECT)
+        return float(tightness * credit / self.area**_AREA_POWER)
 
     def finding(self, label: str, photos: int) -> Finding:
         """`photos` is how many the model gives the class."""
@@ -66,6 +88,7 @@ class Suspect:
             label=label,
             target=pattern.target,
             share=len(pattern.members) / photos,
+            class_size=photos,
             removed=lost["removed"],
             removed_control=lost["removed_control"],
             pasted=won.get("pasted"),
@@ -89,35 +112,65 @@ def _near(margins: Sequence[float]) -> float:
 
 
 def suspects_among(by_class: Sequence[Sequence[Pattern]]) -> list[Suspect]:
-    """Each class's tightest pattern, and the tightest of the others."""
-    each = [[Suspect(f"{p.target}.{n}", p) for n, p in enumerate(own)] for own in by_class if own]
-    others = [suspect for own in each for suspect in own[1:]]
+    """Each class's tightest pattern and its reddest, and the tightest of the others."""
+    chosen, others = list[Suspect](), list[Suspect]()
+    for patterns in by_class:
+        for number, pattern in enumerate(patterns):
+            suspect = Suspect(f"{pattern.target}.{number}", pattern)
+            (chosen if number == 0 or pattern.is_reddest else others).append(suspect)
     others.sort(key=lambda suspect: -suspect.pattern.look.tightness)
-    return [own[0] for own in each] + others[: max(_FEWEST_EXTRA, len(each) // 2)]
+    return chosen + others[: max(_FEWEST_EXTRA, len(by_class) // 2)]
 
 
-def ranked(
+def tested(
     suspects: Sequence[Suspect],
-    photos: Sequence[Photo],
-    evidence: Mapping[int, Sequence[Evidence]],
+    photos: Sequence[ScannedPhoto],
+    evidence: Mapping[int, Sequence[KeptPatches]],
     run: Callable[[str, list[Task]], list[dict[str, Any]]],
 ) -> list[Suspect]:
-    """`run` gives the rows of a round's tasks."""
+    """Those that are left after merging, with their results. `run` gives a round's rows."""
 
-    def after(some: Sequence[Suspect], stage: Round) -> list[Suspect]:
-        """All suspects, the most suspicious first, once these have had this trial."""
+    def test(some: Sequence[Suspect], stage: Round) -> None:
         tasks = [_task(one, stage, photos, evidence[one.pattern.target]) for one in some]
         for suspect, row in zip(some, run(stage.name, tasks) if tasks else [], strict=True):
-            for name in (*MARGINS, "boxes", "masks"):
+            for name in RESULTS:
                 suspect.results.setdefault(name, []).extend(row[name])
-        return sorted(suspects, key=lambda suspect: -suspect.suspicion)
 
-    finalists = after(suspects, BRIEF)[: max(_FEWEST_FINALISTS, len(suspects) // 10)]
-    return after(finalists, LONG)
+    test(suspects, BRIEF)
+    families = _families(suspects)
+    test([suspect for family in families for suspect in family[1:]], APART)
+    left = [suspect for family in families for suspect in _merged(family)]
+    left.sort(key=lambda suspect: -suspect.suspicion)
+    test(left[: max(_FEWEST_FINALISTS, len(left) // 10)], LONG)
+    return left
+
+
+def _families(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
+    """Each class's suspects, the strongest first. The others start again, without its cells."""
+    families = dict[int, list[Suspect]]()
+    for suspect in sorted(suspects, key=lambda suspect: suspect.strength, reverse=True):
+        family = families.setdefault(suspect.pattern.target, [])
+        stronger = [other.pattern for other in family]
+        family.append(Suspect(suspect.key, suspect.pattern, stronger) if family else suspect)
+    return list(families.values())
+
+
+def _merged(family: Sequence[Suspect]) -> list[Suspect]:
+    """A suspect that lies in a stronger one's cells gives that one its photos, and is dropped."""
+    left = [family[0]]
+    for suspect in reversed(family[1:]):  # So that photos are passed on, if the owner goes too.
+        overlaps = np.median(suspect.results["overlaps"], axis=0)
+        if overlaps.max() < _MERGED:
+            left.append(suspect)
+        else:
+            owner = family[overlaps.argmax()]
+            members = dict.fromkeys(owner.pattern.members + suspect.pattern.members)
+            owner.pattern = owner.pattern._replace(members=list(members))
+    return left
 
 
 def _task(
-    suspect: Suspect, stage: Round, photos: Sequence[Photo], evidence: Sequence[Evidence]
+    suspect: Suspect, stage: Round, photos: Sequence[ScannedPhoto], evidence: Sequence[KeptPatches]
 ) -> Task:
     """The suspect's next trial, on photos that it has not had. Its donors are noted."""
     pattern, members = suspect.pattern, set(suspect.pattern.members)
@@ -141,6 +194,8 @@ def _task(
     numbers = ([photo.number for photo in group] for group in groups)
     files = tuple(photo.file for photo in chain(*groups) if photo.file)
     rows = [[photo.digest for photo in group] for group in groups]
-    facts = stage, pattern.target, pattern.seed, digest([e.photo.digest for e in evidence]), rows
-    trial = Trial(pattern.target, pattern.look, stage.controls, *numbers)
+    stronger = [each.look for each in suspect.stronger]
+    looks = [(digest_of(look.centre), look.tightness) for look in (pattern.look, *stronger)]
+    facts = stage, pattern.target, looks, rows
+    trial = TrialPlan(pattern.target, pattern.look, stronger, stage.controls, *numbers)
     return Task(trial, {"key": suspect.key}, files, facts)

@@ -12,30 +12,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.auditing.evidence import Gathering
+from bicam.auditing.gathering import Gathering
+from bicam.auditing.masks import Corners, as_pixels, corners, packed, with_rim
 from bicam.auditing.patterns import Look
 from bicam.auditing.tokens import Space, tokens_of
 from bicam.batching import in_batches
 from bicam.errors import NotFiniteError
 from bicam.explanation.occluding import Occluder, Occlusion
-from bicam.images import Batch, Geometry, Prepared, prepare
+from bicam.images import Batch, Prepared, prepare
 from bicam.models import Model
 from bicam.runs import PROVENANCE, Job
 from bicam.tracing import Grid
 
-VERSION = 1
+VERSION = 2
 """Of the columns, and of the recipe that fills them."""
 REMOVALS, PASTINGS = ("removed", "removed_control"), ("pasted", "pasted_control")
 MARGINS = (*REMOVALS, *PASTINGS)
-_MASK_SIDE = 56
-Corners = tuple[int, int, int, int]
+RESULTS = (*MARGINS, "boxes", "masks", "overlaps")
+_PLACES = 8
+"""A control takes the best of so many random places."""
 
 
-class Trial(NamedTuple):
+class TrialPlan(NamedTuple):
     """One pattern, and the photos to test it with by their positions in the source."""
 
     target: int
     look: Look
+    stronger: list[Look]
+    """The class's stronger patterns. Their cells are never removed, pasted or cropped."""
     controls: int
     """How many of the hosts also get a random crop."""
     donors: list[int]
@@ -54,6 +58,10 @@ class _Cutout(NamedTuple):
     """`[H, W]`."""
     box: Corners
     """Of its best piece, in the photo."""
+    claimed: Tensor
+    """`[H, W]`, true where the stronger patterns are."""
+    overlaps: list[float]
+    """For each of those, the share of this pattern's cells that it has too."""
 
     def over(self, host: Tensor) -> Tensor:
         """In the place that it had, since a model may have learnt the place too."""
@@ -76,6 +84,7 @@ class Testing(Job):
             **dict.fromkeys(MARGINS, pa.list_(pa.float32())),
             "boxes": pa.list_(pa.list_(pa.int32())),
             "masks": pa.list_(pa.binary()),
+            "overlaps": pa.list_(pa.list_(pa.float32())),
             "error": pa.string(),
             **PROVENANCE,
         }
@@ -84,22 +93,21 @@ class Testing(Job):
     def __post_init__(self) -> None:
         self.model: Model = self.scan.model
 
-    def read(self, trial: Trial) -> tuple[Trial, dict[int, Prepared]]:
+    def read(self, trial: TrialPlan) -> tuple[TrialPlan, dict[int, Prepared]]:
         preprocess, entries = self.model.require_preprocess, self.scan.entries
         numbers = {*trial.donors, *trial.lenders, *trial.hosts, *trial.bystanders}
         return trial, {n: prepare(entries[n].image, preprocess, small=False) for n in numbers}
 
-    def process(self, decoded: list[tuple[Trial, dict[int, Prepared]]]) -> list[dict[str, Any]]:
+    def process(self, decoded: list[tuple[TrialPlan, dict[int, Prepared]]]) -> list[dict[str, Any]]:
         return [self._row(trial, photos) for trial, photos in decoded]
 
-    def _row(self, trial: Trial, photos: dict[int, Prepared]) -> dict[str, Any]:
+    def _row(self, trial: TrialPlan, photos: dict[int, Prepared]) -> dict[str, Any]:
         random = Random(0)
         givers = [(number, photos[number]) for number in trial.donors + trial.lenders]
-        found = self._each_batch(lambda batch: self._cut_out(batch, trial.look), givers)
-        cutouts = list(chain.from_iterable(found))
-        masks = {number: cut.mask for number, cut in zip(trial.donors, cutouts, strict=False)}
+        cutouts = self._cutouts(trial, givers)
+        own = dict(zip(trial.donors, cutouts, strict=False))
         columns = self._each_batch(
-            lambda batch: self._removed(batch, masks, random), givers[: len(masks)]
+            lambda batch: self._removed(batch, own, random), givers[: len(own)]
         )
         removed = self._margins(columns, trial)
         pasted = self._margins(self._pasted(trial, photos, cutouts, random), trial)
@@ -108,46 +116,64 @@ class Testing(Job):
             "removed_control": removed[1::2],
             "pasted": pasted[: len(trial.hosts)],
             "pasted_control": pasted[len(trial.hosts) :],
-            "boxes": [cut.box for cut in cutouts[: len(masks)]],
-            "masks": [_packed(mask) for mask in masks.values()],
+            "boxes": [cut.box for cut in own.values()],
+            "masks": [packed(cut.mask) for cut in own.values()],
+            "overlaps": [cut.overlaps for cut in own.values()],
         }
 
     def _pasted(
-        self, trial: Trial, photos: dict[int, Prepared], cutouts: list[_Cutout], random: Random
+        self, trial: TrialPlan, photos: dict[int, Prepared], cutouts: list[_Cutout], random: Random
     ) -> Iterator[Tensor]:
         """The columns of each host with the pattern, and then of the first with random crops."""
         donated = list(islice(cycle(cutouts), len(trial.hosts)))
+        bystanders = [(number, photos[number]) for number in trial.bystanders]
+        if trial.stronger:
+            claims = [cut.claimed for cut in self._cutouts(trial, bystanders)]
+        else:
+            claims = [torch.zeros(p.input.shape[1:], dtype=torch.bool) for _, p in bystanders]
+        stock = [(p.input, claimed) for (_, p), claimed in zip(bystanders, claims, strict=True)]
         crops = [
-            cut._replace(pixels=_rolled(_fitted(photos[number].input, cut.pixels), random))
-            for cut, number in zip(donated[: trial.controls], cycle(trial.bystanders))
+            _random_crop(cut, pixels, claimed, random)
+            for cut, (pixels, claimed) in zip(donated[: trial.controls], cycle(stock))
         ]
         pairs = [*zip(trial.hosts, donated, strict=True), *zip(trial.hosts, crops, strict=False)]
         changed = [(n, photos[n]._replace(input=cut.over(photos[n].input))) for n, cut in pairs]
         return self._each_batch(lambda batch: self.model.infer(batch.inputs).columns, changed)
 
-    def _cut_out(self, batch: Batch, look: Look) -> list[_Cutout]:
-        tokens, cutouts = tokens_of(self.model, batch.inputs), []
-        for values, item in zip(tokens.values, batch.items, strict=True):
-            described = self.space.describe(values.flatten(0, 1), tokens.grid.shape)
-            whole, core = (
-                _as_pixels(cells, tokens.grid, item.input.shape[1:])
-                for cells in look.extent(described.view(values.shape))
-            )
-            cutouts.append(_Cutout(item.input, whole, _corners(core, item.geometry)))
-        return cutouts
+    def _cutouts(self, trial: TrialPlan, photos: Sequence[tuple[int, Prepared]]) -> list[_Cutout]:
+        def cut_out(batch: Batch) -> list[_Cutout]:
+            tokens = tokens_of(self.model, batch.inputs)
+            pairs = zip(batch.items, tokens.values, strict=True)
+            return [self._cutout(trial, item, values, tokens.grid) for item, values in pairs]
 
-    def _removed(self, batch: Batch, masks: dict[int, Tensor], random: Random) -> Tensor:
+        return list(chain.from_iterable(self._each_batch(cut_out, photos)))
+
+    def _cutout(self, trial: TrialPlan, photo: Prepared, tokens: Tensor, grid: Grid) -> _Cutout:
+        described = self.space.describe(tokens.flatten(0, 1), grid.shape).view(tokens.shape)
+        claimed, overlaps = np.zeros(grid.shape, bool), []
+        alone, _ = trial.look.extent(described, ~claimed)
+        for look in trial.stronger:
+            theirs, _ = look.extent(described, ~claimed)
+            overlaps.append(float(theirs[alone].mean()))
+            claimed |= with_rim(theirs)
+        mask, core, taken = (
+            as_pixels(cells, grid, photo.input.shape[1:])
+            for cells in (*trial.look.extent(described, ~claimed), claimed)
+        )
+        return _Cutout(photo.input, mask, corners(core, photo.geometry), taken, overlaps)
+
+    def _removed(self, batch: Batch, cutouts: dict[int, _Cutout], random: Random) -> Tensor:
         """The columns of each photo without the pattern, and then without its shape elsewhere."""
         occlusions = []
         for image, number in enumerate(batch.numbers):
-            mask = masks[number]
-            moved = [_rolled(mask, random) for _ in range(8)]
-            elsewhere = moved[int((torch.stack(moved) & mask).sum((1, 2)).argmin())]
+            mask, claimed = cutouts[number].mask, cutouts[number].claimed
+            moved = torch.stack([_rolled(mask, random) for _ in range(_PLACES)])
+            elsewhere = moved[(moved & (mask | claimed)).sum((1, 2)).argmin()] & ~claimed
             occlusions += [Occlusion(image, ~mask), Occlusion(image, ~elsewhere)]
         occluder = Occluder(self.model, batch.inputs, "zero", self.scan.batch_size)
         return torch.cat(list(occluder.columns(occlusions)))
 
-    def _margins(self, batches: Iterable[Tensor], trial: Trial) -> list[float]:
+    def _margins(self, batches: Iterable[Tensor], trial: TrialPlan) -> list[float]:
         each = (self.scan.verdicts.margins(columns)[:, trial.target] for columns in batches)
         margins = [margin for some in each for margin in some.tolist()]
         if not np.isfinite(margins).all():
@@ -164,14 +190,13 @@ class Testing(Job):
         return in_batches(run, photos, lambda _: self.scan.batch_size, lambda p: p[1].input.shape)
 
 
-def _packed(mask: Tensor) -> bytes:
-    small = F.interpolate(mask[None, None].float(), (_MASK_SIDE, _MASK_SIDE), mode="nearest-exact")
-    return np.packbits(small.bool().cpu().numpy()).tobytes()
-
-
-def unpacked(mask: bytes) -> np.ndarray:
-    """A row's mask, as a square that stands for the model's input."""
-    return np.unpackbits(np.frombuffer(mask, np.uint8)).reshape(_MASK_SIDE, _MASK_SIDE) > 0
+def _random_crop(shape: _Cutout, pixels: Tensor, claimed: Tensor, random: Random) -> _Cutout:
+    """Another photo's `pixels` in that shape, without those that are `claimed`."""
+    layers = _fitted(torch.cat([pixels, claimed[None].to(pixels)]), shape.pixels)
+    moved = [_rolled(layers, random) for _ in range(_PLACES)]
+    masks = [shape.mask & (each[-1] == 0).cpu() for each in moved]
+    best = int(torch.stack(masks).sum((1, 2)).argmax())
+    return shape._replace(pixels=moved[best][:-1], mask=masks[best])
 
 
 def _fitted(pixels: Tensor, like: Tensor) -> Tensor:
@@ -182,25 +207,3 @@ def _fitted(pixels: Tensor, like: Tensor) -> Tensor:
 
 def _rolled(values: Tensor, random: Random) -> Tensor:
     return values.roll([random.randrange(side) for side in values.shape[-2:]], (-2, -1))
-
-
-def _as_pixels(cells: np.ndarray, grid: Grid, shape: Sequence[int]) -> Tensor:
-    """Each pixel of the model's input takes the value of the nearest cell."""
-    rows, cols = (
-        ((np.arange(side) + 0.5 - axis.start) / axis.pitch).clip(0, axis.cells - 1).astype(int)
-        for axis, side in zip(grid, shape, strict=True)
-    )
-    return torch.from_numpy(cells[rows][:, cols])
-
-
-def _corners(mask: Tensor, geometry: Geometry) -> Corners:
-    """Of a mask on the model's input, in the upright photo."""
-    spans = []
-    for axis in (0, 1):
-        at = mask.any(1 - axis).nonzero()[:, 0].tolist() or [0, mask.shape[axis] - 1]
-        ends = np.array([at[0], at[-1] + 1]) / mask.shape[axis] * geometry.view[axis + 2]
-        start, end = (geometry.view[axis] + ends).round().astype(int).tolist()
-        start = min(max(start, 0), geometry.size[axis] - 1)
-        spans.append((start, min(max(end, start + 1), geometry.size[axis])))
-    (top, bottom), (left, right) = spans
-    return left, top, right, bottom

@@ -54,15 +54,21 @@ def audit(
         say_json(summary | about | {"findings": [_record(finding) for finding in findings]})
         return status_after(summary["failed"])
     say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
-    say_classes(summary)
+    if truth and not summary["labelled"] and not model.labels:
+        say("no true classes: the model's classes have no names (see --labels)")
+    else:
+        say_classes(summary)
     if result.too_small:
         say(f"classes with too few photos to search: {len(result.too_small)}")
-    say(f"findings, the most suspicious first: {len(findings)}")
-    for rank, finding in enumerate(findings[:_PRINTED], 1):
+    confirmed = [finding for finding in findings if finding.confirmed]
+    say(f"confirmed findings, the most suspicious first: {len(confirmed)}")
+    for rank, finding in enumerate(confirmed[:_PRINTED], 1):
         say(f"  {rank}. {finding.label}")
         for sentence in finding.sentences:
             say(f"     {sentence}")
-    if findings:
+    if doubtful := len(findings) - len(confirmed):
+        say(f"not confirmed, as they did not clearly beat random parts: {doubtful}")
+    if confirmed:
         say("only a person can judge whether a pattern is legitimate: look at its crops")
     say(f"wrote {result.page}")
     return status_after(summary["failed"])
@@ -70,4 +76,5 @@ def audit(
 
 def _record(finding: Finding) -> dict[str, Any]:
     fields = {name: value for name, value in vars(finding).items() if name != "masks"}
-    return fields | {"examples": [example._asdict() for example in finding.examples]}
+    examples = [example._asdict() for example in finding.examples]
+    return fields | {"confirmed": finding.confirmed, "examples": examples}
