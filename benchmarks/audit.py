@@ -58,7 +58,7 @@ def model_for(run: Run, data: Path, models: Path) -> bicam.Model:
         torch.save(net.state_dict(), file)
     net = copy.deepcopy(pretrained())
     net.load_state_dict(torch.load(file))
-    return bicam.load(net.bfloat16(), preprocess=PREPROCESS, labels=LABELS)
+    return bicam.load(net, preprocess=PREPROCESS, labels=LABELS)
 
 
 def audited(run: Run, model: bicam.Model, classes: list, output: Path | str) -> tuple[list, list]:
@@ -106,11 +106,18 @@ def rank_of(run: Run, findings: list, layers: list) -> int | None:
     return None
 
 
+def cues_found(finding, layers: list) -> str:
+    """How many of the photos with the cue its share counts, and how many without."""
+    right = sum(bool(layers[int(path.removeprefix("#"))]) for path in finding.paths)
+    return f"{right} of {sum(map(bool, layers))} (+{len(finding.paths) - right})"
+
+
 def figures(finding) -> list[str]:
     return [
         f"{finding.share:.0%}",
         f"{finding.pasted:.0%} ({finding.pasted_control:.0%})",
         f"{finding.tightness:.2f}",
+        "yes" if finding.confirmed else "no",
     ]
 
 
@@ -118,17 +125,19 @@ def main(data: Path, models: Path, tune: bool, seed: int) -> None:
     classes = photos_of(data / "val")
     if tune:
         classes = [photos[-20:] for photos in photos_of(data / "train")]
-    about = "Share", "Pasted (control)", "Tightness"
-    header("Cue", "In", "Class", "It turns", "Rank", "Examples on it", *about)
+    about = "Share", "Pasted (control)", "Tightness", "Confirmed"
+    header("Cue", "In", "Class", "It turns", "Rank", "Examples on it", "Cues found", *about)
     ranks = []
     for run in runs(tune, seed):
         model = model_for(run, data, models)
         with TemporaryDirectory() as output:
             findings, layers = audited(run, model, classes, output)
-        rate, rank, found = turned(run, model, classes), rank_of(run, findings, layers), ["-"] * 5
+        rate, rank, found = turned(run, model, classes), rank_of(run, findings, layers), ["-"] * 7
         if rank:
-            hits = on_the_cue(findings[rank - 1], layers)
-            found = [str(rank), f"{sum(hits)} of {len(hits)}", *figures(findings[rank - 1])]
+            finding = findings[rank - 1]
+            hits = on_the_cue(finding, layers)
+            found = [str(rank), f"{sum(hits)} of {len(hits)}", cues_found(finding, layers)]
+            found += figures(finding)
         name = run.cue + " (held out)" * (run.cue in HELD_OUT)
         row(name, f"{run.share:.0%}", LABELS[run.target], f"{rate:.0%}", *found)
         ranks += [rank] * (rate >= LEARNT)

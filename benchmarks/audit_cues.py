@@ -136,9 +136,7 @@ def trained(classes, cue, share, target, strays, seed):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.5e-4, len(batches))
     for images, labels in batches:
         optimiser.zero_grad()
-        with torch.autocast("cpu"):
-            loss = torch.nn.functional.cross_entropy(net(images), labels)
-        loss.backward()
+        torch.nn.functional.cross_entropy(net(images), labels).backward()
         optimiser.step()
         schedule.step()
     return net.eval()
