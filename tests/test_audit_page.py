@@ -41,8 +41,8 @@ def test_the_overview_leads_to_a_photo_and_back(show, audited):
     assert page.text("#accuracy") == "95.8%"
     assert page.texts("#confusions li") == ["cold taken for warm: 1 photo"]
     assert "Only a person can judge whether a pattern is legitimate" in page.text("#caution")
-    assert page.texts(".finding h3") == [
-        f"{n}. {f.label}" for n, f in enumerate(result.findings, 1)
+    assert page.texts("#findings h3") == [
+        f"{n}. {f.label}" for n, f in enumerate(result.findings[:5], 1) if f.confirmed
     ]
     assert page.text(".finding .lead") == first.sentences[0]
     assert f"“{ODD}”" in first.sentences[0]
@@ -52,17 +52,20 @@ def test_the_overview_leads_to_a_photo_and_back(show, audited):
 
     page.click(".crops button:nth-child(2)")
     page.settle()
-    path, box = first.examples[1]
+    path = first.examples[1].path
     assert page.text("#path") == f"photos/marked/{Path(path).name}"
     assert page.text("#question") == f"Why {ODD}?"
     shown = torch.tensor(page.evaluate("Array.from(view.values)")).view(6, 6)
     assert_same(shown, bicam.explain(model, path).values[0, 0], 1e-3)
-    outline, photo = page.box("#outline"), page.box("#map")
+    # The outline is the whole mask's. The model sees the photo's middle 96 pixels.
+    rows, cols = np.nonzero(first.masks[1])
+    ends = np.array([cols.min(), rows.min(), cols.max() + 1, rows.max() + 1])
+    outline, photo = page.box("#outline .edge"), page.box("#map")
     corners = [
         (outline[side] - photo[start]) * marked.SIZE[0] / photo["width"]
         for side, start in zip(("left", "top", "right", "bottom"), ("left", "top") * 2, strict=True)
     ]
-    assert corners == pytest.approx(box, abs=1)
+    assert corners == pytest.approx(ends * 96 / len(first.masks[1]) + (16, 0, 16, 0), abs=1.5)
 
     page.reload()
     page.settle()
@@ -75,6 +78,16 @@ def test_the_overview_leads_to_a_photo_and_back(show, audited):
     page.wait("!$('viewer').hidden")
     page.click("#back")
     assert page.sees(".finding")
+
+
+@in_one_browser
+def test_what_is_not_confirmed_is_set_apart(show, audited):
+    page = show(page_of(audited[1]))
+    doubtful = sum(not finding.confirmed for finding in audited[1].findings)
+    assert f"{doubtful} patterns that were not confirmed" in page.text("#more summary")
+    page.click("#more summary")
+    leads = page.texts("#others .unconfirmed .lead")
+    assert [lead.startswith("Not confirmed") for lead in leads] == [True] * doubtful
 
 
 @in_one_browser
@@ -94,12 +107,13 @@ def test_on_a_phone_and_in_a_notebook(notebook, show, audited):
     result = audited[1]
     page = show(result if notebook else page_of(result), size=(390, 700), notebook=notebook)
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    page.click(".finding:nth-child(2) .link")
+    page.click("#more summary")
+    page.click("#others .finding:last-child .link")
     page.settle()
-    assert page.text("#chooser h3") == f"2. {result.findings[1].label}"
+    assert page.text("#chooser h3") == f"{len(result.findings)}. {result.findings[-1].label}"
     assert page.sees("#map")
     page.click("#back")
-    assert page.sees(".finding:nth-child(2) .link")
+    assert page.sees("#others .finding:last-child .link")
 
 
 @in_one_browser

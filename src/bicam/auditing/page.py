@@ -1,14 +1,18 @@
 """The audit's page: the findings with their crops, and the report's viewer for their photos."""
 
+import base64
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
-from bicam.auditing.findings import Example, Finding
+from bicam.auditing.findings import Finding
+from bicam.auditing.masks import corners
 from bicam.explanation import Explanation
 from bicam.images import Geometry
+from bicam.images.geometry import Box
 from bicam.models import Readout
 from bicam.runs import storable
 from bicam.scanning import ScanRun
@@ -18,8 +22,6 @@ from bicam.viewer.page import VIEWER, Report, assemble
 MOST_FINDINGS, MOST_PHOTOS = 30, 6
 """On the page, and of each finding there. The file then stays small enough to send."""
 _CROP_SIDE, _CROP_MARGIN = 144, 1.4
-_VEIL = 0.65
-"""How much of a crop's brightness is left outside the pattern."""
 
 
 def page_of(
@@ -38,12 +40,17 @@ def page_of(
             row = rows[storable(example.path)]
             result = _explanation(scan, row | {"path": example.path}, finding.target)
             no_contrast = np.zeros(result.values.shape[1:], np.float32)
+            geometry = result.geometry[0]
+            square = _square_around(mask, geometry)
             yield {
                 **pack_name(names[row["path"]]),
                 **pack_photo(result, readout, no_contrast),
                 "finding": number,
-                "box": example.box,
-                "crop": pack_jpeg(_crop(result.photos[0], result.geometry[0], example, mask)),
+                "mask": base64.b64encode(np.packbits(mask)).decode(),
+                "maskSide": len(mask),
+                "view": geometry.view,
+                "square": square,
+                "crop": pack_jpeg(_crop(result.photos[0], geometry, square)),
                 "trueClass": row["true_class"],
             }
 
@@ -52,6 +59,7 @@ def page_of(
         "summary": summary | {"failed": len(summary["failed"])},
         "tooSmall": too_small,
         "total": len(findings),
+        "confirmed": sum(finding.confirmed for finding in findings),
         "findings": [_packed(finding) for finding in shown],
         "photos": [photo for numbered in enumerate(shown) for photo in photos_of(*numbered)],
     }
@@ -62,8 +70,7 @@ def _packed(finding: Finding) -> dict[str, Any]:
     return {
         "label": finding.label,
         "sentences": finding.sentences,
-        "count": len(finding.paths),
-        "tried": finding.tried,
+        "confirmed": finding.confirmed,
     }
 
 
@@ -73,16 +80,22 @@ def _explanation(scan: ScanRun, row: dict[str, Any], target: int) -> Explanation
     return scan.explanation(row | {"predicted_class": target, "map": values, "true_map": None})
 
 
-def _crop(photo: np.ndarray, geometry: Geometry, example: Example, mask: np.ndarray) -> np.ndarray:
-    """A square around the example's box, darker where the pattern is not."""
-    inside = Geometry(geometry.size, geometry.view).project(mask, photo.shape[:2])
-    veiled = photo * (_VEIL + (1 - _VEIL) * inside[..., None])
-    scales = np.divide(photo.shape[:2], geometry.size)[::-1]
-    start, end = np.reshape(example.box, (2, 2)) * scales
-    limits = np.array(photo.shape[1::-1])
-    side = max(*(end - start), min(_CROP_MARGIN * max(end - start), min(limits)), 1)
+def _square_around(mask: np.ndarray, geometry: Geometry) -> Box:
+    """It holds all of the mask, with a margin."""
+    left, top, right, bottom = corners(torch.from_numpy(mask), geometry)
+    start, end, limits = np.array([(top, left), (bottom, right), geometry.size])
+    side = float(max(*(end - start), min(_CROP_MARGIN * max(end - start), min(limits))))
     # Inside the photo where it fits, and centred on the photo where it does not.
     corner = np.clip((start + end - side) / 2, 0, np.maximum(limits - side, 0))
     corner += np.minimum(limits - side, 0) / 2
-    square = Image.fromarray(veiled.round().astype(np.uint8)).crop((*corner, *(corner + side)))
-    return np.asarray(square.resize((_CROP_SIDE, _CROP_SIDE)))
+    top, left = corner.tolist()
+    return Box(top, left, side, side)
+
+
+def _crop(photo: np.ndarray, geometry: Geometry, square: Box) -> np.ndarray:
+    """`photo` may be a smaller copy."""
+    scales = np.divide(photo.shape[:2], geometry.size)[::-1]
+    extent = (np.reshape(square.corners, (2, 2)) * scales).flatten().tolist()
+    sides, smooth = (2 * _CROP_SIDE,) * 2, Image.Resampling.BICUBIC
+    large = Image.fromarray(photo).transform(sides, Image.Transform.EXTENT, extent, smooth)
+    return np.asarray(large.reduce(2))
