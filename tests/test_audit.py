@@ -29,8 +29,8 @@ from zoo import assert_same
 
 import bicam
 from bicam.auditing.kept import KeptPatches, ScannedPhoto
-from bicam.auditing.masks import corners
-from bicam.auditing.patterns import Pattern, patterns_by_class
+from bicam.auditing.masks import corners, packed
+from bicam.auditing.patterns import Look, Pattern, patterns_by_class
 from bicam.auditing.ranking import Suspect, _merged
 from bicam.auditing.tokens import Space, tokens_during, tokens_of
 from bicam.auditing.trials import MARGINS
@@ -119,13 +119,28 @@ def test_the_findings_of_a_class_share_no_cell(audited, on_backdrops):
         assert np.max(list(times.values())) == 1
 
 
-def test_a_pattern_in_a_stronger_ones_cells_is_merged_into_it():
-    def suspect(members, *overlaps):
-        pattern = Pattern(0, None, list(members), False)
-        return Suspect(members, pattern, results={"overlaps": [overlaps] * 4})
+def merged_members(tightness, overlaps):
+    """Of suspects that turn photos equally well, by their photos, the strongest first."""
+    results = {"pasted": [5], "pasted_control": [-5], "masks": [packed(torch.ones(8, 8).bool())]}
+    family = [
+        Suspect(
+            members,
+            Pattern(0, Look(None, tightness.get(members, 0.5)), list(members), False),
+            results=results | {"overlaps": [shares] * 4},
+        )
+        for members, shares in overlaps.items()
+    ]
+    left = _merged(family, {suspect.key: suspect for suspect in family})
+    return ["".join(suspect.pattern.members) for suspect in left]
 
-    family = [suspect("ab"), suspect("bc", 0.9), suspect("x", 0.2, 0), suspect("d", 0, 1, 0)]
-    assert [each.pattern.members for each in _merged(family)] == [list("abcd"), ["x"]]
+
+def test_a_pattern_in_a_stronger_ones_cells_is_merged_into_it():
+    overlaps = {"ab": (), "bc": (0.9,), "x": (0.2, 0), "d": (0, 1, 0)}
+    assert merged_members({}, overlaps) == ["abcd", "x"]
+
+
+def test_a_sharper_pattern_takes_the_place_of_a_blurred_view_of_it():
+    assert merged_members({"bc": 0.9}, {"abcde": (), "bc": (0.9,)}) == ["bc"]
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,10 @@ from bicam.runs import (
     method_facts,
     outside,
     read_rows,
-    rows_of,
     run,
     shard_paths,
     storable,
+    task_rows,
 )
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class _Runs:
         tasks = [item.task() for item in items]
         self.outcomes.append(run(folder, job, tasks, self.settings | facts, progress=self.progress))
         found: ByVersion = defaultdict(list)
-        for row in rows_of(folder, tasks, [name for name in job.schema.names if name != "png"]):
+        for row in task_rows(folder, tasks, [name for name in job.schema.names if name != "png"]):
             found[row["version"]].append(row)
         return found
 

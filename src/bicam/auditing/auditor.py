@@ -22,8 +22,7 @@ from bicam.files import PathLike, owning
 from bicam.images import Extras, Images, Progress, class_names_of, rows_of
 from bicam.methods import DEFAULT
 from bicam.models import Source, identity, load
-from bicam.runs import Task, digest, outside, run, shard_paths
-from bicam.runs import rows_of as rows_of_tasks
+from bicam.runs import Task, digest, outside, run, shard_paths, task_rows
 from bicam.runs.cluster import connected
 from bicam.scanning import ScanPlan, plan_scan
 from bicam.viewer import check_page
@@ -111,7 +110,7 @@ def _suspects(
         place = Path(plan.output).with_name("trials") / name
         if failed := run(place, testing, tasks, settings, ray=ray, progress=progress).failed:
             raise BicamError(f"a pattern could not be tested: {failed[0]}")
-        return rows_of_tasks(place, tasks)
+        return task_rows(place, tasks)
 
     patterns = patterns_by_class(by_class, testing.space)
     return tested(suspects_among(patterns), photos, by_class, rows)

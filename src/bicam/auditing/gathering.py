@@ -18,7 +18,7 @@ from bicam.auditing.verdicts import Verdicts
 from bicam.explanation import Explanation, Question
 from bicam.images import Batch
 from bicam.scanning.job import Scanning
-from bicam.scanning.sources import digest_of
+from bicam.scanning.sources import values_digest
 from bicam.tracing import Grid
 
 VERSION = 2
@@ -68,7 +68,7 @@ class Gathering(Scanning):
                 for column, index in enumerate(classes)
                 if is_called[number, index] and classes.index(index) == column
             ]
-            own = {"evidence": evidence, "input": digest_of(batch.items[number].input)}
+            own = {"evidence": evidence, "input": values_digest(batch.items[number].input)}
             rows.append(self.row(result[number], truth) | own)
         return rows
 

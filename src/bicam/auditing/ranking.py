@@ -14,7 +14,7 @@ from bicam.auditing.masks import unpacked
 from bicam.auditing.patterns import Pattern
 from bicam.auditing.trials import MARGINS, PASTINGS, REMOVALS, RESULTS, TrialPlan
 from bicam.runs import Task
-from bicam.scanning.sources import digest_of
+from bicam.scanning.sources import values_digest
 
 
 class Round(NamedTuple):
@@ -139,7 +139,8 @@ def tested(
     test(suspects, BRIEF)
     families = _families(suspects)
     test([suspect for family in families for suspect in family[1:]], APART)
-    left = [suspect for family in families for suspect in _merged(family)]
+    whole = {suspect.key: suspect for suspect in suspects}
+    left = [suspect for family in families for suspect in _merged(family, whole)]
     left.sort(key=lambda suspect: -suspect.suspicion)
     test(left[: max(_FEWEST_FINALISTS, len(left) // 10)], LONG)
     return left
@@ -155,18 +156,29 @@ def _families(suspects: Sequence[Suspect]) -> list[list[Suspect]]:
     return list(families.values())
 
 
-def _merged(family: Sequence[Suspect]) -> list[Suspect]:
-    """A suspect that lies in a stronger one's cells gives that one its photos, and is dropped."""
-    left = [family[0]]
+def _merged(family: Sequence[Suspect], whole: Mapping[str, Suspect]) -> list[Suspect]:
+    """A suspect that lies in a stronger one's cells gives that one its photos, and is dropped.
+
+    But one that was the more suspicious in its `whole` trial takes the strongest's place, since
+    that is then a blurred view of it, which matches other photos too.
+    """
+    first, left = family[0], []
     for suspect in reversed(family[1:]):  # So that photos are passed on, if the owner goes too.
         overlaps = np.median(suspect.results["overlaps"], axis=0)
         if overlaps.max() < _MERGED:
             left.append(suspect)
+        elif overlaps.argmax() == 0 and _is_sharper(whole[suspect.key], first):
+            first = whole[suspect.key]
         else:
-            owner = family[overlaps.argmax()]
+            owner = family[overlaps.argmax()] if overlaps.argmax() else first
             members = dict.fromkeys(owner.pattern.members + suspect.pattern.members)
             owner.pattern = owner.pattern._replace(members=list(members))
-    return left
+    return [first, *left]
+
+
+def _is_sharper(one: Suspect, other: Suspect) -> bool:
+    is_tighter = one.pattern.look.tightness > other.pattern.look.tightness
+    return is_tighter and one.suspicion > other.suspicion
 
 
 def _task(
@@ -195,7 +207,7 @@ def _task(
     files = tuple(photo.file for photo in chain(*groups) if photo.file)
     rows = [[photo.digest for photo in group] for group in groups]
     stronger = [each.look for each in suspect.stronger]
-    looks = [(digest_of(look.centre), look.tightness) for look in (pattern.look, *stronger)]
+    looks = [(values_digest(look.centre), look.tightness) for look in (pattern.look, *stronger)]
     facts = stage, pattern.target, looks, rows
     trial = TrialPlan(pattern.target, pattern.look, stronger, stage.controls, *numbers)
     return Task(trial, {"key": suspect.key}, files, facts)

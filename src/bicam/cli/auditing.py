@@ -54,10 +54,8 @@ def audit(
         say_json(summary | about | {"findings": [_record(finding) for finding in findings]})
         return status_after(summary["failed"])
     say(f"{summary['images']} images, {len(summary['failed'])} unreadable")
-    if truth and not summary["labelled"] and not model.labels:
-        say("no true classes: the model's classes have no names (see --labels)")
-    else:
-        say_classes(summary)
+    if truth:
+        say_classes(summary, bool(model.labels))
     if result.too_small:
         say(f"classes with too few photos to search: {len(result.too_small)}")
     confirmed = [finding for finding in findings if finding.confirmed]

@@ -108,19 +108,22 @@ def scan(
     if "mean_value" in summary:
         _say_values(summary)
     else:
-        say_classes(summary)
+        say_classes(summary, bool(model.labels))
     if report and report not in written:
         say("no mistakes, so no report")
     say(f"wrote {', '.join(map(str, written))}")
     return status_after(summary["failed"])
 
 
-def say_classes(summary: dict[str, Any]) -> None:
+def say_classes(summary: dict[str, Any], is_named: bool) -> None:
+    """`is_named` says whether the model knows its classes' names."""
     if summary["labelled"]:
         say(
             f"{summary['mistakes']} mistakes in {summary['labelled']} labelled: accuracy "
             f"{summary['accuracy']:.1%}"
         )
+    elif not is_named:
+        say("no true classes: the model's classes have no names (see --labels)")
     else:
         say("no true classes: no label or folder name is one of the model's (see --class-map)")
     for mix in summary["confusions"]:

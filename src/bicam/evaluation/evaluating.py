@@ -18,7 +18,7 @@ from bicam.images import Inputs
 from bicam.methods import DEFAULT, parse_method
 from bicam.models import Source, load
 from bicam.models.identity import identify
-from bicam.runs import digest, outside, rows_of, run
+from bicam.runs import digest, outside, run, task_rows
 
 
 def evaluate(
@@ -133,7 +133,7 @@ def evaluate(
         output = output(digest(settings | {"behaviour": None})[:8])
     with TemporaryDirectory() if output is None else nullcontext(output) as folder:
         outcome = run(folder, job, tasks, settings, ray=ray, progress=progress)
-        rows, skipped = rows_of(folder, tasks), outside(folder, data.skipped)
+        rows, skipped = task_rows(folder, tasks), outside(folder, data.skipped)
     only_correct = job.boxes and not side_by_side
     result = summarise(rows, metrics, methods, only_correct, outcome.failed, output)
     return replace(result, reused=outcome.reused, total=outcome.total, skipped=skipped)

@@ -30,7 +30,7 @@ SAME = 0.001  # The mean difference that float arithmetic explains, in levels of
 _FILTERS = ("bicubic", "bilinear", "lanczos", "nearest", "box", "hamming")
 
 
-class Trial(NamedTuple):
+class Observed(NamedTuple):
     photo: Image.Image
     output: Tensor
 
@@ -63,7 +63,7 @@ def convert(source: Any) -> Preprocess:
     return replace(plain, pipeline=pipeline)
 
 
-def _difference(steps: Preprocess, trials: list[Trial]) -> float:
+def _difference(steps: Preprocess, trials: list[Observed]) -> float:
     """The largest mean difference from a trial, in levels; infinite if any pixel is far off."""
     worst = 0.0
     for photo, output in trials:
@@ -102,16 +102,16 @@ def _runnable(source: Any) -> Pipeline:
     return on_bytes
 
 
-def _trials(pipeline: Pipeline, photos: list[Image.Image]) -> list[Trial]:
+def _trials(pipeline: Pipeline, photos: list[Image.Image]) -> list[Observed]:
     """A pipeline may refuse odd photos, such as very small ones, but not the first."""
-    trials = [Trial(photos[0], pipeline(photos[0]))]
+    trials = [Observed(photos[0], pipeline(photos[0]))]
     for photo in photos[1:]:
         with suppress(BicamError):
-            trials.append(Trial(photo, pipeline(photo)))
+            trials.append(Observed(photo, pipeline(photo)))
     return trials
 
 
-def _check_repeatable(pipeline: Pipeline, trial: Trial) -> None:
+def _check_repeatable(pipeline: Pipeline, trial: Observed) -> None:
     """Drawing random numbers is only a suspicion: `RandomEqualize(p=1)` always does the same."""
 
     def generators() -> Any:
@@ -135,7 +135,7 @@ def _check_repeatable(pipeline: Pipeline, trial: Trial) -> None:
         )
 
 
-def _normalisation(pipeline: Pipeline, trial: Trial) -> tuple[Any, Any]:
+def _normalisation(pipeline: Pipeline, trial: Observed) -> tuple[Any, Any]:
     """The mean and std that give its black and white or, if it adapts to the photo, its range."""
     flat = [pipeline(Image.new("RGB", trial.photo.size, name)) for name in ("black", "white")]
     for outputs in (flat, [trial.output]):
@@ -167,7 +167,7 @@ def _background(pipeline: Pipeline, rough: Preprocess) -> Colour | None:
 
 
 def _nearest_plain(
-    pipeline: Pipeline, rough: Preprocess, trials: list[Trial]
+    pipeline: Pipeline, rough: Preprocess, trials: list[Observed]
 ) -> tuple[Preprocess, float]:
     """The resize and centre crop that it amounts to, and their `_difference`; or else `rough`."""
     rows, cols = pipeline(probes.noise(*probes.LARGE)).shape[1:]

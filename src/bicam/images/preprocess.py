@@ -15,7 +15,7 @@ from bicam.files import is_path
 from bicam.images import probes
 from bicam.images.geometry import Box, Geometry
 from bicam.images.pipelines import Pipeline, as_bytes
-from bicam.images.reading import Colour, Photo, Picture, flatten, read_photo, read_picture
+from bicam.images.reading import Colour, Photo, Raster, flatten, read_photo, read_picture
 
 INTERPOLATIONS = [mode.name.lower() for mode in Image.Resampling]
 STEPS = ("size", "crop", "interpolation", "mean", "std", "floor_crop")
@@ -166,7 +166,7 @@ class Preprocess:
                 raise
             raise BicamError(f"{photo}: {error}") from error
 
-    def _applied(self, picture: Picture) -> Applied:
+    def _applied(self, picture: Raster) -> Applied:
         image = flatten(picture.image, self.background)
         if picture.planes and not self.pipeline:
             pixels = torch.cat([self._resample(plane) for plane in picture.planes]).clamp(0, 1)

@@ -35,7 +35,7 @@ _TURNS = {  # By EXIF orientation.
 }
 
 
-class Picture(NamedTuple):
+class Raster(NamedTuple):
     """An upright photo in 8-bit RGB or RGBA.
 
     An opaque one of more than 8 bits also has `planes`: each channel as floats from 0 to 1.
@@ -80,7 +80,7 @@ def read_photo(
     return flatten(read_picture(photo, value_range).image, background)
 
 
-def read_picture(photo: Photo, value_range: ValueRange | None) -> Picture:
+def read_picture(photo: Photo, value_range: ValueRange | None) -> Raster:
     name = photo if is_path(photo) else getattr(photo, "filename", "") or "the image"
     with failing_as(f"cannot read {name}"):
         pixels, orientation = _decode(photo, value_range, name)
@@ -90,10 +90,10 @@ def read_picture(photo: Photo, value_range: ValueRange | None) -> Picture:
             if fits_bytes(value_range):
                 pixels = Samples(np.asarray(pixels))
         picture = (
-            _scaled(pixels, value_range, name) if isinstance(pixels, Samples) else Picture(pixels)
+            _scaled(pixels, value_range, name) if isinstance(pixels, Samples) else Raster(pixels)
         )
     planes = tuple(upright(plane, orientation) for plane in picture.planes)
-    return Picture(upright(picture.image, orientation), planes)
+    return Raster(upright(picture.image, orientation), planes)
 
 
 def read_header(path: PathLike) -> Header:
@@ -163,7 +163,7 @@ def _from_array(photo: np.ndarray | torch.Tensor, value_range: ValueRange | None
     return Samples(np.atleast_3d(array))
 
 
-def _scaled(samples: Samples, value_range: ValueRange | None, name: PathLike) -> Picture:
+def _scaled(samples: Samples, value_range: ValueRange | None, name: PathLike) -> Raster:
     values, planes = samples.values, []
     if values.dtype != np.uint8 or samples.white_is_zero or fits_bytes(value_range):
         planes = list(brightness(samples, value_range, name).transpose(2, 0, 1))
@@ -172,6 +172,6 @@ def _scaled(samples: Samples, value_range: ValueRange | None, name: PathLike) ->
         values = np.dstack([(channel * 255).round().astype(np.uint8) for channel in channels])
     image = Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
     if image.has_transparency_data:
-        return Picture(image.convert("RGBA"))
+        return Raster(image.convert("RGBA"))
     deep = samples.values.dtype != np.uint8
-    return Picture(image.convert("RGB"), tuple(map(Image.fromarray, planes)) if deep else ())
+    return Raster(image.convert("RGB"), tuple(map(Image.fromarray, planes)) if deep else ())

@@ -2,7 +2,7 @@
 
 from bicam.runs.digests import content_of, digest, method_facts
 from bicam.runs.job import PROVENANCE, Job, Task, storable
-from bicam.runs.runner import Outcome, outside, rows_of, run
+from bicam.runs.runner import Outcome, outside, run, task_rows
 from bicam.runs.shards import find_row, read_rows, read_settings, rows_in_order, shard_paths
 
 __all__ = [
@@ -18,8 +18,8 @@ __all__ = [
     "read_rows",
     "read_settings",
     "rows_in_order",
-    "rows_of",
     "run",
     "shard_paths",
     "storable",
+    "task_rows",
 ]

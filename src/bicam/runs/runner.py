@@ -70,7 +70,7 @@ def run(
         return Outcome(reuse.count, len(tasks), sorted({row["error"] for row in failures}))
 
 
-def rows_of(
+def task_rows(
     folder: PathLike, tasks: Sequence[Task], columns: list[str] | None = None
 ) -> list[dict[str, Any]]:
     """The rows of those tasks that did not fail, in the tasks' order. Their key is `key`."""

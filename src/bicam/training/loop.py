@@ -14,7 +14,7 @@ from bicam.batching import in_batches
 from bicam.errors import BicamError
 from bicam.training.checkpoints import Checkpoints
 
-Progress = Callable[[int, int, str], None]
+StageProgress = Callable[[int, int, str], None]
 
 
 def _warm_then_cosine(steps: int, step: int) -> float:
@@ -30,7 +30,7 @@ class Trainer:
     mixed: bool
     seed: int
     batch_size: int
-    progress: Progress
+    progress: StageProgress
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed)

@@ -23,7 +23,7 @@ from bicam.tracing import Pooling, structure_of
 from bicam.training.checkpoints import Checkpoints, checkpoint_paths
 from bicam.training.data import Photos, split_photos
 from bicam.training.heads import HEAD_EPOCHS, HEAD_RATE, fit_head, fit_whole, held_out_score
-from bicam.training.loop import Progress, Trainer
+from bicam.training.loop import StageProgress, Trainer
 from bicam.training.shapley import fit_shapley
 
 KINDS = ("head", "tscam", "shapley")
@@ -42,7 +42,7 @@ def train(
     batch_size: int = 16,
     mixed_precision: bool = False,
     seed: int = 0,
-    progress: Progress | None = None,
+    progress: StageProgress | None = None,
 ) -> dict[str, Any]:
     """Train on a copy of `model`, and save a folder that `bicam.load` opens.
 
