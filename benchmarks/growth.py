@@ -70,9 +70,10 @@ def compare(count: int) -> Job:
 def ask(count: int) -> Job:
     model, question = bicam.load(SMOLVLM), "What is in the photo?"
     answer = " ".join(["A cat and a cup."] * (count // 5))
+    flags = ["--answer", answer, "--processing", "do_image_splitting=false", "-o", "words.png"]
+    options = {"answer": answer, "processing": {"do_image_splitting": False}}
     return Job(
-        partial(bicam.ask, model, SAMPLE, question, answer=answer),
-        ["ask", SAMPLE, question, "--answer", answer, "-o", "words.png"],
+        partial(bicam.ask, model, SAMPLE, question, **options), ["ask", SAMPLE, question, *flags]
     )
 
 
@@ -93,7 +94,7 @@ TASKS = {
     "check": (check, 2, "photos, DeiT-Tiny"),
     "prompts": (prompts, 10, "new prompts, SigLIP-B"),
     "compare": (compare, 10, "matches, DINOv2-S"),
-    "ask": (ask, 5, "words, SmolVLM"),
+    "ask": (ask, 5, "words, SmolVLM with no tiles"),
     "view": (view, 1, "photos, Swin-T"),
     "audit": (audit, 60, "photos, DeiT-Tiny"),
 }
