@@ -157,5 +157,5 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("models", type=Path)
     parser.add_argument("--tune", action="store_true")
-    parser.add_argument("--seed", type=int, default=2, help="Tuning used 0 and 1.")
+    parser.add_argument("--seed", type=int, default=3, help="Tuning used 0 to 2.")
     main(**vars(parser.parse_args()))

@@ -139,6 +139,10 @@ def test_a_pattern_in_a_stronger_ones_cells_is_merged_into_it():
     assert merged_members({}, overlaps) == ["abcd", "x"]
 
 
+def test_a_far_looser_pattern_brings_no_photos_to_the_one_that_it_is_merged_into():
+    assert merged_members({"abcde": 0.2}, {"bc": (), "abcde": (0.9,)}) == ["bc"]
+
+
 def test_a_sharper_pattern_takes_the_place_of_a_blurred_view_of_it():
     assert merged_members({"bc": 0.9}, {"abcde": (), "bc": (0.9,)}) == ["bc"]
 

@@ -29,6 +29,8 @@ APART = BRIEF._replace(name="apart")
 """The brief trial again, without the cells of the class's stronger patterns."""
 _MERGED = 2 / 3
 """A pattern that has this share of its cells in common with a stronger one is a side of that."""
+_AS_TIGHT = 0.75
+"""Its photos count for that one from this share of its tightness. A loose one matches any."""
 _FEWEST_FINALISTS = 4
 _FEWEST_EXTRA = 6
 """Patterns that are tested besides each class's tightest and its reddest."""
@@ -171,8 +173,9 @@ def _merged(family: Sequence[Suspect], whole: Mapping[str, Suspect]) -> list[Sus
             first = whole[suspect.key]
         else:
             owner = family[overlaps.argmax()] if overlaps.argmax() else first
-            members = dict.fromkeys(owner.pattern.members + suspect.pattern.members)
-            owner.pattern = owner.pattern._replace(members=list(members))
+            if suspect.pattern.look.tightness >= _AS_TIGHT * owner.pattern.look.tightness:
+                members = dict.fromkeys(owner.pattern.members + suspect.pattern.members)
+                owner.pattern = owner.pattern._replace(members=list(members))
     return [first, *left]
 
 
