@@ -34,7 +34,7 @@ def by_class(scores: Tensor, at: Sequence[Tensor], read: Read) -> Tensor:
     return torch.cat(maps).movedim(0, 1)
 
 
-def by_cell(scores: Tensor, at: Sequence[Tensor], read: Read) -> Tensor | None:
+def by_cell(scores: Tensor, at: Sequence[Tensor], read: Read, is_fast: bool) -> Tensor | None:
     """As `by_class`, at a cost that does not grow with the classes.
 
     It differentiates the backward pass. None for a model whose own code does not allow that.
@@ -48,8 +48,15 @@ def by_cell(scores: Tensor, at: Sequence[Tensor], read: Read) -> Tensor | None:
             )
             mixture = read(pulled)
             cells = mixture.flatten(1)
-        push = torch.func.vmap(lambda cell: gradients(cells, seed, cell)[0])
-        columns = torch.cat([push(chosen) for chosen in _one_hots(cells.shape[1], cells, at)])
+        parts = []
+        for chosen in _one_hots(cells.shape[1], cells, at):
+            if is_fast:  # Under vmap, `read` would copy all of `V` for each cell's few rows.
+                slots = [each.new_zeros(len(chosen), *each.shape).requires_grad_() for each in at]
+                tangents = gradients(read(slots).flatten(2), slots, chosen)
+                parts.append(_for_seed(pulled, seed, tangents))
+            else:
+                parts.append(_for_seed(cells, seed, chosen))
+        columns = torch.cat(parts)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
@@ -61,6 +68,11 @@ def by_cell(scores: Tensor, at: Sequence[Tensor], read: Read) -> Tensor | None:
         _log.info("each class takes a backward pass: differentiating it gives other maps")
         return None
     return columns.movedim(0, 2).unflatten(2, mixture.shape[1:])
+
+
+def _for_seed(of: Any, seed: Tensor, weights: Any) -> Tensor:
+    """The gradient at the seed, for each entry along the first axis of `weights`."""
+    return torch.func.vmap(lambda each: gradients(of, seed, each)[0])(weights)
 
 
 def _one_hots(count: int, like: Tensor, at: Sequence[Tensor]) -> Iterable[Tensor]:

@@ -66,8 +66,10 @@ class PassResult:
         at = [layer.output for layer in self.layers] if at is None else at
         classes = scores.shape[1]
         with torch.autocast(scores.device.type, enabled=False):
-            if classes > self.grid.size and (maps := by_cell(scores, at, read)) is not None:
-                return maps
+            if classes > self.grid.size:
+                maps = by_cell(scores, at, read, self.is_fast)
+                if maps is not None:
+                    return maps
             if self.is_fast and classes > 1:
                 return by_class(scores, at, read)
         return self.maps(scores, read, at)
