@@ -45,22 +45,11 @@ def check_in_memory(root: nn.Module, weights: Iterable[nn.Parameter]) -> None:
         )
 
 
-def _modules_of(root: nn.Module) -> list[nn.Module]:
-    """As `root.modules()`, which takes five times as long, since it also makes their names."""
-    found: dict[int, nn.Module] = {}
-    waiting: list[nn.Module | None] = [root]
-    while waiting:
-        if (module := waiting.pop()) is not None and id(module) not in found:
-            found[id(module)] = module
-            waiting += reversed(module._modules.values())
-    return list(found.values())
-
-
 @contextmanager
 def frozen(root: nn.Module) -> Iterator[list[nn.Module]]:
     """Eval mode, eager and no weight gradients, all undone on exit. Yields the modules."""
     with _lock, ExitStack() as undo, torch.inference_mode(False):
-        modules = _modules_of(root)
+        modules = list(root.modules())
         weights = [p for m in modules for p in m._parameters.values() if p is not None]
         check_in_memory(root, weights)
         if weights and weights[0].is_inference():  # Such tensors cannot enter a graph.

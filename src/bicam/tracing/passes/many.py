@@ -27,6 +27,12 @@ def gradients(of: Any, at: Any, seed: Any = None) -> tuple[Tensor, ...]:
     return torch.autograd.grad(of, at, seed, retain_graph=True, materialize_grads=True)
 
 
+def agrees(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+    """Whether two ways to one result differ only by the rounding of a model of this dtype."""
+    tolerance = 2e-3 if dtype in (torch.float32, torch.float64) else 0.15
+    return bool((got - wanted).float().norm() <= tolerance * wanted.float().norm())
+
+
 def by_class(scores: Tensor, at: Sequence[Tensor], read: Read) -> Tensor:
     """`[images, classes, rows, cols]`. `read` must allow a leading axis on the gradients."""
     back = torch.func.vmap(lambda seed: gradients(scores, at, seed))
@@ -63,8 +69,7 @@ def by_cell(scores: Tensor, at: Sequence[Tensor], read: Read, is_fast: bool) -> 
         _log.info("each class takes a backward pass: differentiating it failed with %r", error)
         return None
     remixed = (columns * seed.detach()).sum(2).T
-    tolerance = 2e-3 if at[0].dtype in (torch.float32, torch.float64) else 0.15
-    if not (remixed - cells.detach()).norm() <= tolerance * cells.detach().norm():
+    if not agrees(remixed, cells.detach(), at[0].dtype):
         _log.info("each class takes a backward pass: differentiating it gives other maps")
         return None
     return columns.movedim(0, 2).unflatten(2, mixture.shape[1:])

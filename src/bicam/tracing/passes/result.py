@@ -58,10 +58,11 @@ class PassResult:
         return torch.stack(maps, dim=1)
 
     def linear_maps(self, scores: Tensor, read: Read, at: Sequence[Tensor] | None = None) -> Tensor:
-        """As `maps`, for a `read` that is linear and allows a leading axis on the gradients.
+        """As `maps`, for a `read` that is linear in the gradients.
 
-        On the fast path many classes go back together. With more classes than cells, the cells
-        go forward instead, so the cost does not grow with the head.
+        On the fast path many classes go back together, so there `read` must allow a leading axis.
+        With more classes than cells, the cells go forward instead, at a cost that does not grow
+        with the head.
         """
         at = [layer.output for layer in self.layers] if at is None else at
         classes = scores.shape[1]

@@ -10,6 +10,7 @@ from bicam.errors import is_out_of_memory
 from bicam.images import Inputs
 from bicam.models import Model
 from bicam.tracing.passes.fast import FastPass
+from bicam.tracing.passes.many import agrees
 from bicam.tracing.passes.options import Flow, PassOptions
 from bicam.tracing.rules.holding import Rules
 from bicam.tracing.structure import Changed, Site, Structure
@@ -41,9 +42,8 @@ def with_fast_path(
     pairs = [(found, output)]
     for (site, whole), gradient in zip(expected.items(), gradients, strict=True):
         pairs.append((gradient, site.grouped(whole)[: site.windows, :, fast.rows]))
-    exact = leaves[0].dtype in (torch.float32, torch.float64)
     for got, wanted in pairs:
-        if not (got - wanted).float().norm() <= (2e-3 if exact else 0.15) * wanted.float().norm():
+        if not agrees(got, wanted, leaves[0].dtype):
             _log.info("%s takes the general path: the fast one gives other gradients", model.name)
             return structure
     return replace(structure, dead_ends=fast.dead_ends)
