@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from bicam.cli import adversarial, asking, auditing, comparing, datasets, explaining, viewing
+from bicam.cli.leaving import exit_after
 from bicam.cli.output import complain, say
 from bicam.errors import BicamError, first_line, is_out_of_memory
 
@@ -89,4 +90,4 @@ def main() -> None:
     logging.getLogger("timm").setLevel(logging.ERROR)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.path.append(os.getcwd())  # For `-m package.module:factory`.
-    sys.exit(run(sys.argv[1:]))
+    exit_after(lambda: run(sys.argv[1:]))

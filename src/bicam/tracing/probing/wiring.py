@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from bicam.tracing import graphs
 from bicam.tracing.probing.fast_check import with_fast_path
 from bicam.tracing.probing.refusals import check_one_view
 from bicam.tracing.probing.survey import Call, Survey
+from bicam.tracing.rules.sparse import SkippingEmptyRows
 from bicam.tracing.structure import Pooling, Site, Structure
 
 _log = logging.getLogger("bicam")
@@ -61,11 +63,10 @@ def _backward(calls: list[Call], output: Tensor) -> _Backward:
     leaves = [call.leaf for call in calls]
     seed = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
     seed[1:] = torch.nan
-    gradients = torch.autograd.grad(output, leaves, seed, retain_graph=True, allow_unused=True)
-    if len(output) > 1:
-        with_nan = gradients
-    else:
-        with_nan = torch.autograd.grad(output, leaves, seed * torch.nan, allow_unused=True)
+    back = partial(torch.autograd.grad, output, leaves, retain_graph=True, allow_unused=True)
+    with SkippingEmptyRows():
+        gradients = back(seed)
+        with_nan = gradients if len(output) > 1 else back(seed * torch.nan)
     return _Backward(seed[:1], gradients, [_queries_with_nan(each) for each in with_nan])
 
 

@@ -1,13 +1,15 @@
-"""A linear layer's true gradient, which is quicker to differentiate again.
+"""A linear layer's true gradient, without the work on rows that are all zero.
 
-With attention cut, tokens do not mix, so a cell's derivative is zero outside the windows that hold
-the cell. `passes/many.py` takes one such derivative per cell, and this rule skips its empty rows.
+With attention cut, tokens do not mix. So a cell's derivative, of which `passes/many.py` takes one
+per cell, is zero outside the windows that hold the cell. And in the probe's backward pass, only the
+tokens that the head reads have a gradient.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bicam.tracing.functions import has_graph
 from bicam.tracing.rules.overrides import linearised
@@ -30,9 +32,15 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
     A layer with no bias stays in the graph, since `graphs.scale_of` looks through it.
     """
-    is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.ndim == 2
+    is_plain = _is_dense(weight) and weight.ndim == 2
     is_frozen = not has_graph(weight) and not has_graph(bias)
     return is_plain and is_frozen and bias is not None and x.is_cpu and x.ndim > 2
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Real numbers in one block: not quantised, sparse, complex or empty."""
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
+    return is_plain and x.is_floating_point() and x.numel() > 0
 
 
 class _Product(torch.autograd.Function):
@@ -53,11 +61,22 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[int, None], *inputs: Tensor) -> tuple[Tensor, int]:
         tokens, matrix = inputs[0].movedim(axes[0], 0), inputs[1]
-        rows = tokens.flatten(0, -2)
-        filled = (rows.amax(1).bool() | rows.amin(1).bool()).nonzero()[:, 0]
-        if len(filled) == len(rows):
-            product = rows @ matrix
-        else:
-            product = rows.new_zeros(len(rows), matrix.shape[1])
-            product.index_copy_(0, filled, rows.index_select(0, filled) @ matrix)
-        return product.unflatten(0, tokens.shape[:-1]), 0
+        return _product_of_filled(tokens.flatten(0, -2), matrix).unflatten(0, tokens.shape[:-1]), 0
+
+
+class SkippingEmptyRows(TorchDispatchMode):
+    """For a backward pass through a graph that was built without `sparse_linear`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.mm.default and all(map(_is_dense, args)):
+            return _product_of_filled(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def _product_of_filled(rows: Tensor, matrix: Tensor) -> Tensor:
+    """`rows @ matrix`, without multiplying the rows that are all zero."""
+    filled = (rows.amax(1).bool() | rows.amin(1).bool()).nonzero()[:, 0]
+    if len(filled) == len(rows):
+        return rows @ matrix
+    product = rows.new_zeros(len(rows), matrix.shape[1])
+    return product.index_copy_(0, filled, rows.index_select(0, filled) @ matrix)
