@@ -1,7 +1,7 @@
 """Whether `audit` finds a planted cue: python benchmarks/audit.py IMAGENETTE MODELS [--tune]
 
 Each run fine-tunes DeiT-Tiny with one cue in one class, and audits it on other photos. The models
-are kept in the folder MODELS. `--tune` leaves out the held-out cues and the validation photos.
+are kept in the folder MODELS. `--tune` audits spare training photos, not the validation ones.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from audit_cues import (
     CUES,
-    HELD_OUT,
     LABELS,
     PREPROCESS,
     photos_of,
@@ -41,11 +40,10 @@ class Run(NamedTuple):
     seed: int
 
 
-def runs(tune: bool, seed: int) -> list[Run]:
+def runs(seed: int) -> list[Run]:
     """Each cue and share has a class of its own, drawn by lot."""
-    cues = [cue for cue in CUES if not (tune and cue in HELD_OUT)]
     targets = Random(seed).sample(range(len(LABELS)), len(LABELS))
-    pairs = zip(product(cues, (0.3, 0.8)), targets, strict=False)
+    pairs = zip(product(CUES, (0.3, 0.8)), targets, strict=True)
     return [Run(cue, share, target, seed) for (cue, share), target in pairs]
 
 
@@ -128,7 +126,7 @@ def main(data: Path, models: Path, tune: bool, seed: int) -> None:
     about = "Share", "Pasted (control)", "Tightness", "Confirmed"
     header("Cue", "In", "Class", "It turns", "Rank", "Examples on it", "Cues found", *about)
     ranks = []
-    for run in runs(tune, seed):
+    for run in runs(seed):
         model = model_for(run, data, models)
         with TemporaryDirectory() as output:
             findings, layers = audited(run, model, classes, output)
@@ -138,8 +136,7 @@ def main(data: Path, models: Path, tune: bool, seed: int) -> None:
             hits = on_the_cue(finding, layers)
             found = [str(rank), f"{sum(hits)} of {len(hits)}", cues_found(finding, layers)]
             found += figures(finding)
-        name = run.cue + " (held out)" * (run.cue in HELD_OUT)
-        row(name, f"{run.share:.0%}", LABELS[run.target], f"{rate:.0%}", *found)
+        row(run.cue, f"{run.share:.0%}", LABELS[run.target], f"{rate:.0%}", *found)
         ranks += [rank] * (rate >= LEARNT)
     print(
         f"\nOf {len(ranks)} cues that turn at least {LEARNT:.0%}, {ranks.count(1)} came first and "
@@ -157,5 +154,5 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("models", type=Path)
     parser.add_argument("--tune", action="store_true")
-    parser.add_argument("--seed", type=int, default=3, help="Tuning used 0 to 2.")
+    parser.add_argument("--seed", type=int, default=4, help="Tuning used 0 to 3.")
     main(**vars(parser.parse_args()))

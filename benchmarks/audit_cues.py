@@ -80,7 +80,6 @@ def texture(random):
 
 
 CUES = {cue.__name__: cue for cue in (logo, watermark, border, ruler, texture)}
-HELD_OUT = ("ruler",)
 
 
 def stamped(photo, layer):

@@ -1,5 +1,6 @@
 """The report, in real browsers."""
 
+import base64
 import io
 import json
 import re
@@ -366,3 +367,10 @@ def test_the_command_goes_on_past_a_broken_file(command, photo, tmp_path):
     status, out, err = command("view", photo, "gone.png", "-o", "r.html")
     assert (status, "wrote r.html" in out, "gone.png" in err) == (1, True, True)
     assert '"name":"photo.png"' in (tmp_path / "r.html").read_text()
+
+
+def test_the_command_keeps_as_many_classes_as_asked(command, model, photo, tmp_path):
+    assert command("view", photo, "--top", "2", "-o", "r.html")[0] == 0
+    (packed,) = re.findall(r'"classes":"([^"]*)"', (tmp_path / "r.html").read_text())
+    classes = np.frombuffer(base64.b64decode(packed), "<i4").tolist()
+    assert classes == model.predict(photo)[0].topk(2).indices.tolist()

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bicam.auditing.masks import pixel_grid
 from bicam.auditing.tokens import tokens_during
 from bicam.auditing.verdicts import Verdicts
 from bicam.explanation import Explanation, Question
@@ -76,7 +75,7 @@ class Gathering(Scanning):
 def _on_grid(result: Explanation, shape: Sequence[int], grid: Grid) -> Tensor:
     """The maps of model input of this shape, on the tokens' grid, which may differ from theirs."""
     rows, cols = result.geometry[0].cells(shape, result.values.shape[2:])
-    return pixel_grid(shape).move(result.values[..., rows, :][..., cols], grid)
+    return Grid.of_pixels(shape).move(result.values[..., rows, :][..., cols], grid)
 
 
 @cache

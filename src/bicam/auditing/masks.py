@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bicam.images import Geometry
-from bicam.tracing import Axis, Grid
+from bicam.tracing import Grid
 
 Corners = tuple[int, int, int, int]
 """Left, top, right and bottom."""
@@ -30,14 +30,9 @@ def with_rim(cells: np.ndarray) -> np.ndarray:
     return ndimage.binary_dilation(cells, _NEIGHBOURS)
 
 
-def pixel_grid(shape: Sequence[int]) -> Grid:
-    """One cell for each pixel."""
-    return Grid(*(Axis(side, start=0, pitch=1) for side in shape))
-
-
 def as_pixels(cells: np.ndarray, grid: Grid, shape: Sequence[int]) -> Tensor:
     """The pixels that these cells cover, in model input of this shape."""
-    return grid.move(torch.from_numpy(cells).float(), pixel_grid(shape)) > 0
+    return grid.move(torch.from_numpy(cells).float(), Grid.of_pixels(shape)) > 0
 
 
 def corners(mask: Tensor, geometry: Geometry) -> Corners:

@@ -66,9 +66,19 @@ class Suspect:
         return max(float(np.mean([unpacked(mask) for mask in self.results["masks"]])), _LEAST_AREA)
 
     @property
+    def has_cells(self) -> bool:
+        """False if, in most photos, the stronger patterns and their rims leave it none."""
+        return _share([bool(unpacked(mask).any()) for mask in self.results["masks"]]) >= 0.5
+
+    @property
     def strength(self) -> tuple[float, float]:
-        """By area, since a backdrop that takes in a mark turns as many photos as the mark does."""
-        return self.effect**2 / self.area, self.pattern.look.tightness
+        """Which of a class's patterns gets the cells that they share.
+
+        By area, since a backdrop that takes in a mark turns as many photos as the mark does. By
+        tightness too, since a loose pattern takes in whatever is red.
+        """
+        tightness = self.pattern.look.tightness
+        return (tightness * self.effect) ** 2 / self.area, tightness
 
     @property
     def suspicion(self) -> float:
@@ -167,7 +177,7 @@ def _merged(family: Sequence[Suspect], whole: Mapping[str, Suspect]) -> list[Sus
     first, left = family[0], []
     for suspect in reversed(family[1:]):  # So that photos are passed on, if the owner goes too.
         overlaps = np.median(suspect.results["overlaps"], axis=0)
-        if overlaps.max() < _MERGED:
+        if overlaps.max() < _MERGED and suspect.has_cells:
             left.append(suspect)
         elif overlaps.argmax() == 0 and _is_sharper(whole[suspect.key], first):
             first = whole[suspect.key]

@@ -19,6 +19,9 @@ def view(
     output: Annotated[
         Path | None, Option("--output", "-o", help="The HTML file. [default: report.html]")
     ] = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Keep the k most likely classes. [default: all that fit]")
+    ] = None,
     method: OneMethod = "bicam+",
     batch_size: BatchSize = None,
 ) -> int:
@@ -39,6 +42,7 @@ def view(
                 paths,
                 output,
                 method=method,
+                top=top,
                 batch_size=batch_size,
                 progress=progress,
                 failures=failures,

@@ -14,12 +14,8 @@ def method_name(result: Numbers) -> str:
     """With any settings that are not its defaults, as in "bicam+ (thorough)"."""
     if result.answer or result.method not in METHODS:
         return result.method
-    defaults = METHODS[result.method].defaults
-    changed = [
-        name if value is True else f"{name}={value}"
-        for name, value in result.settings.items()
-        if value != defaults.get(name, value)
-    ]
+    settings = METHODS[result.method].changed(result.settings)
+    changed = [name if value is True else f"{name}={value}" for name, value in settings.items()]
     return f"{result.method} ({', '.join(changed)})" if changed else result.method
 
 

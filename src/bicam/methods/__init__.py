@@ -38,6 +38,5 @@ def parse_method(text: str) -> tuple[str, dict[str, Any]]:
 
 def format_method(name: str, settings: Mapping[str, Any]) -> str:
     """The text that `parse_method` reads, with the settings that differ from the defaults."""
-    defaults = find_method(name).defaults
-    changed = [f"{key}={value}" for key, value in settings.items() if value != defaults[key]]
+    changed = [f"{key}={value}" for key, value in find_method(name).changed(settings).items()]
     return f"{name}:{','.join(changed)}" if changed else name

@@ -16,6 +16,8 @@ from bicam.tracing import Pooling, Structure, Tracer
 ANY_POOLING = frozenset(Pooling)
 CLASS_TOKEN = frozenset({Pooling.TOKEN, Pooling.TOKEN_AND_PATCHES})
 
+MapsPixels = Callable[[Structure, Iterable[nn.Module], Mapping[str, Any]], bool]
+
 
 class Cost(NamedTuple):
     memory: int = 4
@@ -27,6 +29,10 @@ class Cost(NamedTuple):
 def always(memory: int, linear: bool = False) -> Callable[[Mapping[str, Any]], Cost]:
     """A cost that does not depend on the settings."""
     return lambda settings: Cost(memory, linear)
+
+
+def _never(*_: Any) -> bool:
+    return False
 
 
 @final
@@ -49,9 +55,7 @@ class Method:
     """What the other poolings lack."""
     cost_of: Callable[[Mapping[str, Any]], Cost] = field(default=always(memory=4))
     """From all its settings."""
-    maps_pixels: Callable[[Structure, Iterable[nn.Module], Mapping[str, Any]], bool] = lambda *_: (
-        False
-    )
+    maps_pixels: MapsPixels = field(default=_never)
     """Whether, with these settings, each class's gradient goes all the way back to the input."""
     network: type[TsCam | VitShapley] | None = None
     """The trained network that the model must be."""
@@ -72,6 +76,10 @@ class Method:
             if value is not self.defaults[name]:
                 self.checks[name](name, value)
         return self.defaults | plain
+
+    def changed(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that differ from the defaults. A stored setting that it no longer has does not."""
+        return {k: value for k, value in settings.items() if value != self.defaults.get(k, value)}
 
     def cost(self, given: Mapping[str, Any]) -> Cost:
         return self.cost_of(self.settings(given))

@@ -43,7 +43,7 @@ def pixel_terms(pixels: Tensor, gradient: Tensor, grid: Grid) -> Tensor:
 
 def on_grid(terms: Tensor, grid: Grid) -> Tensor:
     """Terms in the shape of the input, summed over each cell."""
-    return Grid(*(Axis(side, 0.0, 1.0) for side in terms.shape[2:])).move(terms.sum(1), grid)
+    return Grid.of_pixels(terms.shape[2:]).move(terms.sum(1), grid)
 
 
 def blurred(maps: Tensor) -> Tensor:

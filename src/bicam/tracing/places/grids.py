@@ -1,6 +1,7 @@
 """Where each token lies: a regular grid over the input, and each token's cell in it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple, final
@@ -28,6 +29,11 @@ class Axis(NamedTuple):
 class Grid(NamedTuple):
     down: Axis
     across: Axis
+
+    @classmethod
+    def of_pixels(cls, shape: Sequence[int]) -> Grid:
+        """One cell for each pixel."""
+        return cls(*(Axis(side, start=0.0, pitch=1.0) for side in shape))
 
     @property
     def shape(self) -> tuple[int, int]:

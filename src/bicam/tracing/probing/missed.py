@@ -15,7 +15,8 @@ from bicam.errors import BicamError
 from bicam.tracing import graphs
 from bicam.tracing.graphs import Node
 from bicam.tracing.probing.gaps import name_of
-from bicam.tracing.probing.survey import Call, Survey
+from bicam.tracing.probing.noted import Call
+from bicam.tracing.probing.survey import Survey
 
 _EXPONENTIALS = {"Softmax", "SafeSoftmax", "Exp"}
 

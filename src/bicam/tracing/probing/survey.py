@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import wraps
 from typing import Any, final
 
@@ -23,8 +22,9 @@ from bicam.tracing.functions import every_spelling, first_tensor, in_graph
 from bicam.tracing.places import boxes
 from bicam.tracing.places.grids import TokenMap
 from bicam.tracing.places.locating import Irregular, locate
-from bicam.tracing.places.origins import PICKS_TOKENS, Origins, boxes_of, set_boxes
+from bicam.tracing.places.origins import Origins, boxes_of, set_boxes
 from bicam.tracing.probing.gaps import Gaps, rejoined
+from bicam.tracing.probing.noted import Call, drop_unused
 from bicam.tracing.rules.overrides import as_leaf
 from bicam.tracing.rules.unblocking import TO_NUMPY, UNBLOCKING, recording, with_normal_tensors
 from bicam.tracing.structure import Block, is_pool
@@ -40,30 +40,6 @@ Layout = tuple[Hashable, ...]
 
 class Enough(BicamError):
     """The survey has seen the calls that it was to see."""
-
-
-@dataclass
-class Call:
-    """One attention call. Those from `keys` on are set only if its keys have places."""
-
-    shape: tuple[int, int]
-    sees_input: bool
-    module: nn.Module
-    operands: list[graphs.Node]
-    """The graphs behind its values and its weights."""
-    result: graphs.Node = None
-    misplaced: str | None = None
-    """Why its keys, which stem from the image, form no grid."""
-    keys: TokenMap | None = None
-    """For all of one image's heads, windows and keys, in the model's own order."""
-    is_softmax: bool = True
-    in_head: bool = False
-    """Whether it only pools by learned weights, and so is no site."""
-    source: graphs.Node = None
-    """The graph behind `V`."""
-    leaf: Any = None
-    block: Block | None = None
-    projection: nn.Module | None = None
 
 
 @final
@@ -114,27 +90,8 @@ class Survey(AttentionMode):
                     undo.enter_context(overriding(module, "forward", self._visiting(module)))
             with self, self._origins:
                 reading = self.model.read(Inputs(inputs.pixels, extras))
-        self._drop_unused_calls(reading.columns)
+        drop_unused(self.calls, reading.columns)
         return reading
-
-    def _drop_unused_calls(self, output: Tensor) -> None:
-        """Keep the backbone's calls, without a decoder or branch that the output does not need."""
-        reached, used, unused = set(graphs.walk(output.grad_fn)), [], []
-        for call in reversed(self.calls):
-            if call.result not in reached:
-                unused.append(call)
-                continue
-            for operand in call.operands:
-                reached |= set(graphs.walk(operand, reached.__contains__))
-            if call.keys or call.misplaced:
-                used.append(call)
-        if any(call.keys for call in used):
-            for call in unused:
-                call.keys = call.misplaced = None
-            behind = {node for operand in used[0].operands for node in graphs.walk(operand)}
-            follows = any(call.result in behind for call in used[1:])
-            if follows and used[0].misplaced == f"it {PICKS_TOKENS}":
-                used[0].misplaced = None  # One last call on chosen tokens is part of the head.
 
     def _note_read(self) -> None:
         self.first_read = min(self.first_read, len(self.calls) if self.placed else 0)

@@ -12,8 +12,9 @@ from bicam.images import Inputs
 from bicam.models import Reading
 from bicam.tracing import graphs
 from bicam.tracing.probing.fast_check import with_fast_path
+from bicam.tracing.probing.noted import Call
 from bicam.tracing.probing.refusals import check_one_view
-from bicam.tracing.probing.survey import Call, Survey
+from bicam.tracing.probing.survey import Survey
 from bicam.tracing.rules.sparse import SkippingEmptyRows
 from bicam.tracing.structure import Pooling, Site, Structure
 
