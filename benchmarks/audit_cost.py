@@ -40,7 +40,7 @@ def cpu_seconds(work: Callable[[], object]) -> float:
 
 def ratio(data: Path, scratch: str) -> None:
     """A scan comes before the audit and one after it, in case the machine's speed drifts."""
-    model = bicam.load(pretrained().bfloat16(), preprocess=PREPROCESS, labels=LABELS)
+    model = bicam.load(pretrained(), preprocess=PREPROCESS, labels=LABELS)
     paths = crops(data, scratch, 2000, SIDE)
     bicam.audit(model, paths[:8], mkdtemp(dir=scratch))
     times, folders = {bicam.scan: [], bicam.audit: []}, {}
@@ -66,7 +66,7 @@ def tiny(classes: int, paths: list[Path]) -> bicam.Model:
     net.reset_classifier(classes)
     net.head.weight.data = 100 * directions / spreads[:32] @ axes[:32]
     net.head.bias.data = -net.head.weight.data @ features.mean(0)
-    return bicam.load(net.bfloat16(), preprocess=preprocess)
+    return bicam.load(net, preprocess=preprocess)
 
 
 def growth(data: Path, scratch: str) -> None:

@@ -39,7 +39,7 @@ def encode(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", MISSING_GLYPH)
-        figure.savefig(buffer, format=kind, facecolor="white")
+        figure.savefig(buffer, format=kind, facecolor="white", **_marked(kind))
     return buffer.getvalue()
 
 
