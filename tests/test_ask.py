@@ -231,6 +231,15 @@ def test_eager_attention_gives_the_same_map(family):
     assert_same(result.values, ask(family, words=3).values, 1e-3)
 
 
+@each_family
+def test_attention_by_rows_keeps_the_map(family, monkeypatch):
+    expected = ask(family, words=3).values
+    monkeypatch.setattr("bicam.tracing.passes.tower._ROWS", 3)
+    by_rows = ask(family, words=3).values
+    assert_same(by_rows, expected)
+    assert not torch.equal(by_rows, expected)
+
+
 def test_a_large_activations_halved_slopes_keep_the_map(monkeypatch):
     expected = ask(words=3).values
     monkeypatch.setattr("bicam.tracing.passes.tower._LARGE", 0)
