@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import torch
 import zoo
+from bare import BareViT
 from PIL import Image
 
 import bicam
@@ -42,10 +43,11 @@ def save_photos(folder, count):
 
 
 @cache
-def network():
+def network(bare=False):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        net = zoo.timm_vit(img_size=48, embed_dim=48, depth=2, num_classes=3, mlp_ratio=1)
+        shape = {"img_size": 48, "embed_dim": 48, "depth": 2, "num_classes": 3, "mlp_ratio": 1}
+        net = BareViT(36, 3) if bare else zoo.timm_vit(**shape)
         kinds = torch.arange(120) % 3
         pixels = torch.stack([PREPROCESS.input(photo(n % 3, 100 + n)[0]) for n in range(120)])
         optimiser = torch.optim.AdamW(net.parameters(), 2e-3)

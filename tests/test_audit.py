@@ -274,9 +274,11 @@ def test_a_repeated_audit_gives_what_a_fresh_one_would(audited, tmp_path):
 def test_ray_gives_the_same_findings(audited, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     monkeypatch.setenv("RAY_worker_niceness", "0")  # Or they starve on a busy machine.
-    folder, _, here = audited
+    model = bicam.load(marked.network(bare=True), preprocess=marked.PREPROCESS, labels=marked.NAMES)
+    here = bicam.audit(model, audited[0], tmp_path / "here")
     with connected(LOCAL, num_cpus=1):
-        there = bicam.audit(marked.model(), folder, tmp_path, ray=LOCAL)
+        there = bicam.audit(model, audited[0], tmp_path / "there", ray=LOCAL)
+    assert here.findings[0].confirmed
     assert figures(there) == figures(here)
     assert there.findings[0].examples == here.findings[0].examples
 

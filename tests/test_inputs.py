@@ -165,7 +165,9 @@ SOURCES = {
     "dataset": lambda: TENSORS,
     "shuffled": lambda: data.DataLoader(TENSORS, 2, shuffle=True, drop_last=True),
     "shuffled list": lambda: data.DataLoader(list(Stream()), 2, shuffle=True),
-    "workers": lambda: data.DataLoader(Pairs(), 2, True, num_workers=1, collate_fn=collate),
+    "workers": lambda: data.DataLoader(
+        Pairs(), 2, True, num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+    ),
     "unbatched": lambda: data.DataLoader(TENSORS, None, shuffle=True),
     "stream": lambda: data.DataLoader(Stream(), 2),
     "hugging face": hugging_face,

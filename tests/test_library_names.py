@@ -1,5 +1,9 @@
 """Names and messages that other libraries do not promise. These tests fail when one changes."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import open_clip
 import pytest
 import torch
@@ -40,3 +44,12 @@ def test_torchs_error_for_too_little_memory_on_the_cpu():
         torch.empty(2**62, dtype=torch.uint8)  # More than any machine can address.
     assert is_out_of_memory(raised.value)
     assert not is_out_of_memory(RuntimeError("shapes do not match"))
+
+
+def test_a_plain_model_is_explained_without_loading_torchs_compiler():
+    script = (
+        "import sys, torch, bare, bicam\n"
+        "bicam.explain(bare.BareViT(4, 3), torch.rand(1, 3, 16, 16))\n"
+        "assert 'torch._dynamo' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)

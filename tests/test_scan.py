@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import zoo
+from bare import BareViT
 from conftest import noise_photo, save_photo
 from imagecodecs import png_encode
 from PIL import Image
@@ -243,9 +244,11 @@ def test_a_local_instance_gets_the_gpu_that_was_chosen(monkeypatch):
     assert "CUDA_VISIBLE_DEVICES" not in own_environment(torch.device("cuda:0"))
 
 
-def test_ray_gives_the_same_rows_although_a_worker_dies(model, folders, tmp_path, monkeypatch):
+def test_ray_gives_the_same_rows_although_a_worker_dies(folders, tmp_path, monkeypatch):
     import ray  # The user's own import comes first.
 
+    net = zoo.lively(BareViT(24, len(zoo.NAMES)))
+    model = bicam.load(net, preprocess=zoo.PREPROCESS, labels=zoo.NAMES)
     # This is how Ray looks for the LAN's address.
     monkeypatch.setattr("ray._private.services.node_ip_address_from_perspective", pytest.fail)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)

@@ -7,9 +7,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Rule = Callable[..., Any]
 """`rule(function, *args, **kwargs)` stands in for a call that has an operand in the graph."""
+
+
+class KernelMode(TorchDispatchMode):
+    """A mode that sees each kernel, below torch's functions."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Passes are never compiled, and torch's guard against that takes seconds to import."""
+        return False
 
 
 def every_spelling(*names: str) -> list[Any]:

@@ -10,8 +10,8 @@ from typing import Any, final
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from bicam.tracing.functions import KernelMode
 from bicam.tracing.places import boxes
 from bicam.tracing.places.boxes import LOST, NOWHERE
 
@@ -70,7 +70,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 @final
-class Origins(TorchDispatchMode):
+class Origins(KernelMode):
     """Under it, each result of an operation gets the boxes that `boxes_of` reads."""
 
     def __init__(self, on_read: Callable[[], None]) -> None:

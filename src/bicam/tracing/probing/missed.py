@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bicam.errors import BicamError
 from bicam.tracing import graphs
+from bicam.tracing.functions import KernelMode
 from bicam.tracing.graphs import Node
 from bicam.tracing.probing.gaps import name_of
 from bicam.tracing.probing.noted import Call
@@ -63,7 +63,7 @@ def _mixes(node: Node, reached: set[Node]) -> bool:
     return any(graphs.multiplies(later) and node in graphs.walk(later) for later in reached)
 
 
-class _SoftmaxFinder(TorchDispatchMode):
+class _SoftmaxFinder(KernelMode):
     found = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from bicam.tracing.functions import has_graph
+from bicam.tracing.functions import KernelMode, has_graph
 from bicam.tracing.rules.overrides import linearised
 
 
@@ -64,7 +63,7 @@ class _Product(torch.autograd.Function):
         return _product_of_filled(tokens.flatten(0, -2), matrix).unflatten(0, tokens.shape[:-1]), 0
 
 
-class SkippingEmptyRows(TorchDispatchMode):
+class SkippingEmptyRows(KernelMode):
     """For a backward pass through a graph that was built without `sparse_linear`."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
